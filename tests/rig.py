@@ -14,7 +14,7 @@ from flare_common.task import load_task
 from flare_common.wire import round_pb2 as wire
 from flare_server.coordinator import Coordinator
 from flare_server.run import open_run
-from flare_server.transport import Joined, Left, Received
+from flare_server.transport import Joined, Left, Received, Revoked
 from tests.system.deployment import TINY_TASK, records
 
 
@@ -64,6 +64,9 @@ class Rig:
 
     def disconnect(self, node):
         self._tell(Left(node))
+
+    def revoke(self, node):
+        self._tell(Left(node), Revoked(node, str(node)))
 
     def until(self, goal=None):
         """Go on until a round has closed, a condition holds, or the run is over."""

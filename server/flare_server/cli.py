@@ -24,9 +24,9 @@ FleetFolder = Annotated[
 
 
 def _open_fleet(folder: Path | None) -> "Fleet":
-    from flare_server.fleet import Fleet, default_fleet_folder
+    from flare_server.fleet import Fleet  # Slow to import, and --help does without it.
 
-    return Fleet(folder or default_fleet_folder())
+    return Fleet(folder)
 
 
 @app.command("run")
@@ -69,6 +69,8 @@ def run_server(
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to RUN/tensorboard.")] = False,
 ) -> None:
     """Begin a run, or resume the one in its folder."""
+    if insecure and certificate:
+        raise FlareError("--insecure turns TLS off, so it cannot go with --certificate.")
     stop = stop_on_signals()
     loaded, settings = flags.task_and_settings(context.params)
     from flare_server.gateway import Gateway
@@ -76,15 +78,12 @@ def run_server(
     from flare_server.run import open_run
     from flare_server.serving import serve
 
-    if insecure and certificate:
-        raise FlareError("--insecure turns TLS off, so it cannot go with --certificate.")
     members = None if insecure else _open_fleet(fleet)
     if members and certificate:
         members.use_certificate(*certificate)
-    listen = listen or ("127.0.0.1:9092" if insecure else "[::]:9092")
     with (
         open_run(folder, loaded, settings, data) as run,
-        Gateway(listen, members) as gateway,
+        Gateway(listen or flags.default_address(insecure), members) as gateway,
         watched(folder, settings.rounds, status, status_names or (), tensorboard) as on_round,
     ):
         log.info("Listening on port %d.", gateway.port)

@@ -50,7 +50,7 @@ class Coordinator:
     def step(self, events: Iterable[Event]) -> list[tuple[int, bytes]]:
         """Take in what has happened, and return the frames to send."""
         for event in events:
-            self.sessions.handle(event)
+            self._poller.handle(event)
         try:
             self.wake_at = next(self._course)
         except StopIteration:

@@ -7,7 +7,8 @@ from flare_server.answers import Poll
 from flare_server.evaluating import FINAL_CALIBRATING_DEVICES, calibrate
 from flare_server.journal import DeviceRecord
 from flare_server.pacing import SLACK
-from flare_server.polling import Phase, Poller
+from flare_server.polling import Phase, Poller, expected
+from flare_server.wording import count_of
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +21,11 @@ def finish(poller: Poller) -> Phase:
     """Hand out the final model, to those who are here and those who have only just left."""
     run, here, opened = poller.run, poller.sessions.by_device, poller.clock()
     run.kept.publish("latest")
-    recent = poller.regulars | {
+    recent = poller.regulars | expected(
         device
         for device in run.devices.values()
         if device.state != "failed" and device.last_contact > run.record["time"] - FINISH_GRACE
-    }
+    )
     poll = Poll("finish", run.round, {d for d in recent if d.finished != run.round})
     poller.sessions.open(poll)
 
@@ -42,7 +43,7 @@ def finish(poller: Poller) -> Phase:
         # The others cannot matter until this one is done, so an event costs no pass over them.
         last = max(waiting, key=patience)
         if poller.clock() >= patience(last):
-            log.info("Not waiting any longer for %d devices.", len(waiting))
+            log.info("Not waiting any longer for %s.", count_of(len(waiting), "device"))
             return
         while poller.clock() < (until := patience(last)):
             yield until

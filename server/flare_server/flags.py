@@ -30,6 +30,10 @@ Assignments = Annotated[
 Threads = Annotated[int | None, Option(min=1, help="Processor threads for torch.")]
 
 
+def default_address(insecure: bool) -> str:
+    return "127.0.0.1:9092" if insecure else "[::]:9092"
+
+
 def task_and_settings(flags: Mapping[str, Any]) -> tuple["Task", "Settings"]:
     """Flags win over --set, that over --config, and that over the task's own settings."""
     from flare_common.config import combine, read_assignments, read_toml

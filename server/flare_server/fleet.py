@@ -59,18 +59,16 @@ class Credentials:
     """The authority's word that the chain's first certificate is this fleet's."""
 
 
-def default_fleet_folder() -> Path:
-    return user_data_path("flare-fl", appauthor=False) / "fleet"
-
-
 def identity_of(secret: bytes) -> str:
     """A device's public name. It has 60 bits, so that it also serves as a node id."""
     return _hash(secret).hex()[:15]
 
 
 class Fleet:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: str | Path | None = None) -> None:
+        """The default is one fleet for this user account."""
+        usual = user_data_path("flare-fl", appauthor=False) / "fleet"
+        folder = self.folder = Path(folder or usual).expanduser()
         self._path = folder / "fleet.db"
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ from flare_common.flower_internals import (
     write_message,
 )
 from flare_common.link import FRAME_BYTES
-from flare_server.fleet import Fleet, default_fleet_folder
+from flare_server.fleet import Fleet
 from flare_server.gateway import Gateway
 from flare_server.transport import Event, Joined, Received
 
@@ -46,8 +46,7 @@ class GatewayGrid(Grid):
         run_config: Mapping[str, Any] | None = None,
         reply_limit: int = FRAME_BYTES,
     ) -> None:
-        members = None if insecure else Fleet(Path(fleet or default_fleet_folder()).expanduser())
-        self._gateway = Gateway(listen, members)
+        self._gateway = Gateway(listen, None if insecure else Fleet(fleet))
         self._gateway.limit_frames(reply_limit)
         terms = AppTerms(dict(run_config or {})).write()
         self._heading = FLOWER_MESSAGE + terms.encode() + b"\n"

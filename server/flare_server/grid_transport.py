@@ -29,7 +29,7 @@ PAUSE_SHARE = 0.2
 LONGEST_RETRY = 60.0
 FORGIVEN_AFTER = 120.0
 UNAUTHORIZED = 401
-ADVICE = "Has its ClientApp mods=[flare_mod]?"
+ADVICE = "(does its ClientApp have mods=[flare_mod]?)"
 
 
 class GridTransport:
@@ -129,9 +129,9 @@ class GridTransport:
                 continue
             if reply.has_error():
                 cause = reply.error.reason or f"Flower's error {reply.error.code}"
-                self._fail(node, cause if node in self._understood else f"{cause:.200}. {ADVICE}")
+                self._fail(node, cause if node in self._understood else f"{cause:.200} {ADVICE}")
             elif (frame := frame_in(reply)) is None:
-                self._fail(node, f"its reply holds no frame. {ADVICE}")
+                self._fail(node, f"its reply holds no frame {ADVICE}")
             elif len(frame) > self._frame_limit:
                 self._fail(node, f"its reply is {len(frame)} B, over {self._frame_limit} B")
             else:

@@ -25,7 +25,7 @@ class DeviceRecord:
     identity: str
     name: str = ""
     state: str = "offline"
-    """offline, catching up, ready, training, sitting out, failed or finished."""
+    """offline, catching up, ready, training, sitting out, failed, finished or revoked."""
     counted: int = 0
     """The round that its last counted update was trained for."""
     updates: int = 0

@@ -62,9 +62,9 @@ class KeptModels:
             raise FlareError(
                 f"{self._run} holds no model. Check --run, or wait for the run's first evaluation."
             )
-        round = {"best": self.best(), "latest": rounds[-1]} | {str(r): r for r in rounds}
-        if (chosen := round.get(choice)) is None:
-            raise FlareError(f"No model '{choice}' is kept. Choose from: {', '.join(round)}.")
+        named = {"latest": rounds[-1]} | {str(round): round for round in rounds}
+        if (chosen := self.best() if choice == "best" else named.get(choice)) is None:
+            raise FlareError(f"No model '{choice}' is kept. Choose from: best, {', '.join(named)}.")
         if destination.is_dir():
             raise FlareError(f"{destination} is a folder. Name the file to write.")
         with replacing(destination) as draft:

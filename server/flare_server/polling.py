@@ -1,18 +1,24 @@
 """Putting a job to the fleet, and waiting for the answers."""
 
 import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from flare_server.answers import Answers, Job, Poll
 from flare_server.journal import DeviceRecord
 from flare_server.pacing import Pace
 from flare_server.run import Run
 from flare_server.sessions import Sessions
+from flare_server.transport import Event, Revoked
 
 LONGEST_RETRY = 60.0
 
 Phase = Iterator[float]
 """A part of the run, which yields the time by which it wants to look again."""
+
+
+def expected(devices: Iterable[DeviceRecord]) -> set[DeviceRecord]:
+    """Those worth waiting for."""
+    return {device for device in devices if device.state != "revoked"}
 
 
 class Poller:
@@ -25,8 +31,16 @@ class Poller:
         self.attempts = attempts
         self.answers = Answers(run)
         self.sessions = Sessions(run, self.answers, clock, tickets)
-        self.regulars = {d for d in run.devices.values() if d.counted == run.round > 0}
+        self.regulars = expected(d for d in run.devices.values() if d.counted == run.round > 0)
         """Those who answered when last asked to train."""
+
+    def handle(self, event: Event) -> None:
+        self.sessions.handle(event)
+        if isinstance(event, Revoked) and (device := self.run.devices.get(event.identity)):
+            self.run.mark(device, "revoked")
+            self.regulars.discard(device)
+            if poll := self.answers.poll:
+                poll.awaited.discard(device)
 
     def candidates(self) -> set[DeviceRecord]:
         """The devices that are ready, and those who may have hung up until this round."""

@@ -10,6 +10,7 @@ from flare_common.units import format_size
 from flare_server.journal import Record
 from flare_server.status.tensorboard import tensorboard_log
 from flare_server.status.web import status_page
+from flare_server.wording import count_of
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +23,10 @@ class Progress:
         self._meter = Meter(log)
 
     def __call__(self, record: Record) -> None:
-        round, count = record["round"], record["devices"]
+        round = record["round"]
         figures = {"train loss": record["train_loss"]} | record.get("metrics", {})
         parts = [
-            f"{count} device{'' if count == 1 else 's'}",
+            count_of(record["devices"], "device"),
             f"{format_size(record['up_bytes'])} up",
             f"{format_size(record['down_bytes'])} down",
             *(f"{name} {value:.4g}" for name, value in figures.items() if value is not None),

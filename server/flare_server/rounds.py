@@ -7,7 +7,8 @@ from itertools import count
 from flare_common.errors import FlareError
 from flare_server.answers import Poll
 from flare_server.divergence import Divergence
-from flare_server.polling import Phase, Poller
+from flare_server.polling import Phase, Poller, expected
+from flare_server.wording import count_of
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +18,11 @@ REJOIN_GRACE = 120.0
 def gather(poller: Poller) -> Phase:
     """Wait for enough devices to begin, or for those of the last round to come back."""
     ready, said = poller.sessions.ready, None
-    needed = max(poller.run.settings.min_devices, len(poller.regulars))
     until = poller.began + REJOIN_GRACE if poller.run.round else math.inf
-    while poller.clock() < until and not (len(ready) >= needed and ready.keys() >= poller.regulars):
+    while poller.clock() < until:
+        needed = max(poller.run.settings.min_devices, len(poller.regulars))
+        if len(ready) >= needed and ready.keys() >= poller.regulars:
+            return
         if said != (said := len(ready)) and (said < 10 or said % 100 == 0):
             log.info("Waiting for devices: %d of %d.", said, needed)
         yield until
@@ -56,7 +59,7 @@ def train(poller: Poller, divergence: Divergence) -> Phase:
         _say_why_waiting(poller, poll, attempt)
     poller.close()
     unasked = poller.regulars - invited if invited else set()
-    poller.regulars = unasked | poll.answers.keys() | answers.arrivals.keys()
+    poller.regulars = expected(unasked | poll.answers.keys() | answers.arrivals.keys())
     traffic = answers.take_traffic()
     run.commit(
         answers.take_arrivals(),
@@ -65,13 +68,13 @@ def train(poller: Poller, divergence: Divergence) -> Phase:
 
 
 def _say_why_waiting(poller: Poller, poll: Poll, attempt: int) -> None:
-    arrivals = poller.answers.arrivals
+    arrivals, giving_up = poller.answers.arrivals, attempt == poller.attempts
     text = (
-        f"Round {poll.round + 1} has {len(arrivals)} of the "
-        f"{poller.run.settings.min_updates} updates it needs"
+        f"Round {poll.round + 1} {'has failed' if giving_up else 'is waiting'}: it needs "
+        f"{count_of(poller.run.settings.min_updates, 'update')} and has {len(arrivals)}."
     )
     if idle := [device for device in poll.answers if device not in arrivals]:
-        text += f"; {idle[0].name} says: {idle[0].note}"
-    if attempt == poller.attempts:
-        raise FlareError(f"{text}.")
-    log.info("%s. Waiting.", text)
+        text += f" {idle[0].name} says: {idle[0].note}"  # Last, as it has its own punctuation.
+    if giving_up:
+        raise FlareError(text)
+    log.info("%s", text)

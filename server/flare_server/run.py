@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
@@ -59,13 +59,12 @@ def open_run(
     if data is not None and not data.exists():
         raise FlareError(f"--data {data} does not exist.")
     state = journal_path(folder).parent
-    with ExitStack() as stack:
-        stack.enter_context(owning(state, wait))
-        journal = stack.enter_context(closing(Journal(journal_path(folder), durable=durable)))
+    with owning(state, wait), closing(Journal(journal_path(folder), durable=durable)) as journal:
         settings = opening.checked_settings(folder, journal, task, settings)
         site = Site(data, state=state / "task", options=settings.task)
         site.state.mkdir(exist_ok=True)
-        yield stack.enter_context(closing(Run(folder, journal, task, site, settings)))
+        with closing(Run(folder, journal, task, site, settings)) as run:
+            yield run
 
 
 class Run:
@@ -104,7 +103,8 @@ class Run:
         self.brief = write_brief(run_id, task, self.settings, self.layout, origin)
         self.devices = {device.identity: device for device in journal.devices()}
         for device in self.devices.values():
-            device.state = "finished" if device.finished == self.round > 0 else "offline"
+            if device.state != "revoked":
+                device.state = "finished" if device.finished == self.round > 0 else "offline"
         self._changed_devices = set(self.devices.values())
         self.save(
             settings=self.settings.model_dump(mode="json"),

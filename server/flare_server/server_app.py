@@ -7,7 +7,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from flare_common.errors import FlareError
-from flare_server.flags import task_and_settings
+from flare_server.flags import default_address, task_and_settings
 from flare_server.strategy import FlareStrategy
 
 app = ServerApp()
@@ -34,7 +34,7 @@ def main(grid: Grid, context: Context) -> None:
     task, settings = task_and_settings(
         flags | {"task": str(Path(str(given["task"])).expanduser()), "assignments": assignments}
     )
-    listen = str(given.get("listen", "127.0.0.1:9092" if insecure else "[::]:9092"))
+    listen = str(given.get("listen", default_address(insecure)))
     FlareStrategy(
         task,
         run=str(given["run"]),

@@ -29,7 +29,7 @@ from flare_common.settings import Settings
 from flare_common.task import Task, load_task
 from flare_server import metrics_file
 from flare_server.app_task import AppTask, EvaluateFn
-from flare_server.fleet import Fleet, default_fleet_folder
+from flare_server.fleet import Fleet
 from flare_server.gateway import Gateway
 from flare_server.grid_transport import GridTransport
 from flare_server.progress import watched
@@ -85,7 +85,7 @@ class FlareStrategy(Strategy):
         self._task = load_task(str(task)) if isinstance(task, str | Path) else task
         self._data = _path(data)
         self._listen = listen
-        self._fleet = None if insecure else _path(fleet) or default_fleet_folder()
+        self._fleet, self._insecure = _path(fleet), insecure
         self._watched = partial(
             watched, status=status, status_names=status_names, tensorboard=tensorboard
         )
@@ -186,7 +186,7 @@ class FlareStrategy(Strategy):
         _only_start()
 
     def _open_gateway(self, listen: str, stack: ExitStack) -> Gateway:
-        fleet = Fleet(self._fleet) if self._fleet else None
+        fleet = None if self._insecure else Fleet(self._fleet)
         give_up, said = time.monotonic() + PREDECESSOR_WAIT, False
         while True:
             try:

@@ -8,17 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from flare_common.errors import FlareError, printable
-from flare_common.link import (
-    LONGEST_REST,
-    NAME_LENGTH,
-    SECRET_BYTES,
-    WIRE_VERSION,
-    Timing,
-)
+from flare_common.link import LONGEST_REST, NAME_LENGTH, SECRET_BYTES, WIRE_VERSION, Timing
 from flare_common.wire.link_pb2 import Down, Hello, Refusal, Up
 from flare_server.fleet import Fleet, Refused, identity_of
 from flare_server.stream import Closed, Context, Stream
-from flare_server.transport import Event, Joined, Left, Received
+from flare_server.transport import Event, Joined, Left, Received, Revoked
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +62,7 @@ class Switchboard:
         self._deliver: Callable[[Event], None] = lambda event: None
         self._present: dict[int, _Presence] = {}
         self._strangers: dict[Stream, None] = {}
+        self._reported_revoked: set[str] = set()
         self._registrar = ThreadPoolExecutor(1, "registrar")
         self._queued = 0
         self._next_join = 0.0
@@ -78,6 +73,7 @@ class Switchboard:
 
     def attach(self, deliver: Callable[[Event], None]) -> None:
         self._deliver = deliver
+        self._reported_revoked.clear()
         for presence in self._present.values():
             deliver(presence.joined)
 
@@ -120,6 +116,9 @@ class Switchboard:
             for identity in revoked:
                 if outcast := self._present.get(_node(identity)):
                     self._remove(outcast, Refusal.REVOKED)
+                if outcast or identity not in self._reported_revoked:
+                    self._deliver(Revoked(_node(identity), identity))
+            self._reported_revoked = revoked
 
     async def close(self, patience: float) -> None:
         """Let queued frames out, then end every stream in a way that makes its device retry."""

@@ -26,7 +26,15 @@ class Left:
     node: int
 
 
-Event = Joined | Received | Left
+@dataclass(frozen=True, slots=True)
+class Revoked:
+    """A device that is not there, and will never be let in again."""
+
+    node: int
+    identity: str
+
+
+Event = Joined | Received | Left | Revoked
 
 
 class Transport(Protocol):

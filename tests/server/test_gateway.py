@@ -12,10 +12,10 @@ from flare_common.errors import FlareError
 from flare_common.invite import parse_invite
 from flare_common.link import METHOD, PART_BYTES, SERVICE, WIRE_VERSION, Timing
 from flare_common.wire.link_pb2 import Down, Hello, Refusal, Up
-from flare_server.fleet import Fleet
+from flare_server.fleet import Fleet, identity_of
 from flare_server.gateway import Gateway
 from flare_server.switchboard import Limits
-from flare_server.transport import Joined, Left, Received
+from flare_server.transport import Joined, Left, Received, Revoked
 from tests.link_rig import WAIT, Events
 
 
@@ -77,6 +77,22 @@ def test_a_stock_client_enrols_over_tls_and_a_stranger_hears_only_no(start, tmp_
     joined = events.next(Joined)
     assert (joined.name, joined.identity) == ("a [2J", fleet.devices()[0].identity)
     assert 1 < joined.node < 2**63
+
+
+def test_a_revoked_device_is_reported_once_whether_it_is_there_or_away(start, tmp_path):
+    fleet = Fleet(tmp_path)
+    token, away = parse_invite(fleet.invite(2)).token, bytes(16)
+    fleet.admit(away, "away", token)
+    fleet.revoke("away")
+    gateway, events, call = start(fleet, timing=Timing(probe=0.2))
+    assert events.next(Revoked).identity == identity_of(away)
+    call().hello(token=token, name="there")
+    there = events.next(Joined)
+    fleet.revoke("there")
+    assert events.next(Left).node == there.node
+    assert events.next(Revoked) == Revoked(there.node, there.identity)
+    later = Events(gateway)
+    assert {later.next(Revoked).identity for _ in range(2)} == {identity_of(away), there.identity}
 
 
 def test_attach_starts_with_who_is_there(start):

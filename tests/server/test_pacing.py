@@ -1,3 +1,7 @@
+import logging
+
+import pytest
+
 from flare_server.pacing import SHORTEST_DEADLINE
 
 
@@ -69,3 +73,28 @@ def test_a_device_that_its_owner_holds_back_is_no_error(rig):
 def test_a_resumed_run_goes_on_without_a_device_that_never_returns(rig):
     rig.serve(rounds=6).until(3)
     assert rig.serve(nodes=[0, 1], rounds=6).until().records()[-1]["devices"] == 2
+
+
+@pytest.mark.parametrize("every", ["0s", "30m"])
+def test_nothing_waits_for_a_revoked_device(rig, every):
+    rig.serve(rounds=4, every=every).until(2)
+    rig.revoke(2)
+    lines = rig.until().records()
+    assert lines[-1]["devices"] == 2 and max(line["seconds"] for line in lines) < 1
+    assert rig.now - lines[-1]["time"] < 1
+    assert rig.record_of(2).state == "revoked"
+
+
+def test_a_resuming_run_stops_waiting_for_a_device_that_was_revoked_meanwhile(rig):
+    rig.serve(rounds=6, min_devices=2).until(3)
+    rig.serve(nodes=[0, 1], rounds=6, min_devices=2).revoke(2)
+    assert rig.until().now < 5
+    assert rig.serve(nodes=[], rounds=6).record_of(2).state == "revoked"
+
+
+def test_a_waiting_round_ends_its_line_with_the_devices_own_words(rig, caplog):
+    caplog.set_level(logging.INFO, "flare_server")
+    rig.boot(0, objection=lambda round: "is --data missing?")
+    rig.serve(nodes=[0], min_devices=1).until(lambda: rig.now > 2)
+    line = "Round 1 is waiting: it needs 1 update and has 0. device-0 says: is --data missing?"
+    assert line in caplog.messages

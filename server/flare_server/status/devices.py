@@ -11,6 +11,7 @@ from flare_server.journal import DeviceRecord
 
 TROUBLES = ("failing", "offline", "silent", "unfinished", "slow")
 """The gravest first."""
+SOUND_STATES = ("catching up", "ready", "training", "resting", "sitting out", "finished", "revoked")
 NUMBER = re.compile(r"\d+")
 SLOW_FACTOR, SLOW_MARGIN = 3.0, 1.0
 SHORTEST_SILENCE = 60.0
@@ -87,6 +88,8 @@ def _state(device: DeviceRecord, run: Circumstances, slow_after: float) -> str:
     if device.state == "finished":
         # One that failed in every round still takes the final model.
         return "failing" if device.errors and not device.updates else "finished"
+    if device.state == "revoked":
+        return "revoked"
     if run.complete:
         return "unfinished"
     if device.state == "offline":
@@ -100,4 +103,4 @@ def _state(device: DeviceRecord, run: Circumstances, slow_after: float) -> str:
             return "failing" if device.errors else "sitting out"
     if device.state not in ("training", "ready"):
         return device.state
-    return "slow" if slow else device.state if run.live else "was connected"
+    return "slow" if slow else device.state if run.live else "connected at the end"

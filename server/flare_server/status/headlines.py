@@ -6,6 +6,7 @@ from flare_common.progress import format_duration
 from flare_common.units import format_size
 from flare_server.status.devices import TROUBLES
 from flare_server.status.reading import Status
+from flare_server.wording import count_of
 
 Tone = Literal["good", "plain", "warning", "bad"]
 
@@ -46,7 +47,7 @@ def notices(status: Status) -> list[str]:
     }.get(status["state"])
     found = [notice] if notice else []
     if count := status["unreadable_lines"]:
-        found.append(f"The totals leave out {_count(count, 'unreadable line')} of metrics.jsonl.")
+        found.append(f"The totals leave out {count_of(count, 'unreadable line')} of metrics.jsonl.")
     return found
 
 
@@ -130,7 +131,3 @@ def _progress(status: Status) -> Headline:
         detail=detail,
         tone="plain" if state == "running" else STATE_TONES.get(state, "plain"),
     )
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"

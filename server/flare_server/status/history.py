@@ -72,7 +72,7 @@ class History:
         """Seconds from one round to the next, of late."""
         return sum(self._steps) / len(self._steps) if self._steps else self.last.get("seconds")
 
-    def catch_up(self, resumed_after: Container[int] = (), every: float = 0) -> None:
+    def refresh(self, resumed_after: Container[int] = (), every: float = 0) -> None:
         """Read the lines that are new, or all of them if the file has been rewritten."""
         if not self._path.exists():
             self._forget()

@@ -7,13 +7,12 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from flare_server.status.devices import TROUBLES
+from flare_server.status.devices import SOUND_STATES, TROUBLES
 from flare_server.status.reading import Status
 
 MOST_NAMED_DEVICES = 100
 """A series for every device of a large fleet would swamp a Prometheus server."""
 RUN_STATES = ("waiting", "running", "stalled", "complete", "stopped", "interrupted", "diverged")
-SOUND_STATES = ("catching up", "ready", "training", "resting", "sitting out", "finished")
 
 
 def exposition(status: Status) -> bytes:

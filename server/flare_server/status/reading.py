@@ -92,7 +92,7 @@ class RunReader:
             raise TransientError(f"The run in {self.folder} has not begun. See its server's log.")
         settings, history = facts["settings"], self.history
         every, rounds = parse_duration(settings["every"]), settings["rounds"]
-        history.catch_up(set(facts.get("resumed_after", ())), every)
+        history.refresh(set(facts.get("resumed_after", ())), every)
         last, pace = history.last, history.pace
         round = last.get("round", 0)
         last_round_at = last["time"] + last["seconds"] if last else None
@@ -100,7 +100,8 @@ class RunReader:
         if state in ("waiting", "running") and not live:
             state = "interrupted"
         live = live and state in ("waiting", "running")
-        if state == "running" and last_round_at:
+        # After the last round, a slow device may take long to fetch the final model.
+        if state == "running" and last_round_at and round != rounds:
             patience = max(SHORTEST_STALL, STALL_FACTOR * (pace or 0), 2 * every)
             state = "stalled" if now - last_round_at > patience else state
         if not live:

@@ -174,8 +174,8 @@ class _Handler(BaseHTTPRequestHandler):
             state = self.server.current()[0]["state"]
         except FlareError:
             state = "unreadable"
-        # Waiting for devices is healthy: restarting the server would not bring them.
-        sick = state in ("unreadable", "interrupted", "diverged")
+        # A restarted server is waiting, not stalled, so absent devices cause no loop of restarts.
+        sick = state in ("unreadable", "stalled", "interrupted", "diverged")
         return HTTPStatus.SERVICE_UNAVAILABLE if sick else HTTPStatus.OK, TEXT, f"{state}\n"
 
     def _metrics(self) -> str:

@@ -11,9 +11,11 @@ PACED = {"every": 1800}
     ("changes", "run", "state", "trouble"),
     [
         ({}, {}, "ready", False),
-        ({"state": "training"}, {"live": False}, "was connected", False),
+        ({"state": "training"}, {"live": False}, "connected at the end", False),
         ({"state": "failed"}, {}, "failing", True),
         ({"state": "offline"}, {}, "offline", True),
+        ({"state": "revoked"}, {}, "revoked", False),
+        ({"state": "revoked"}, {"complete": True}, "revoked", False),
         ({"state": "offline", "last_contact": NOW - 1900}, PACED, "resting", False),
         ({"state": "offline", "last_contact": NOW - 3000}, PACED, "offline", True),
         ({"state": "training", "errors": 1, "note": "once"}, {}, "training", False),

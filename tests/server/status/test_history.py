@@ -10,7 +10,7 @@ from tests.made_up_run import BEGAN, append, record
 
 def read(folder, **options):
     history = History(folder)
-    history.catch_up(**options)
+    history.refresh(**options)
     return history
 
 
@@ -31,7 +31,7 @@ def test_following_a_file_through_partial_writes_and_rewrites_equals_reading_it_
         for _ in range(draw.randrange(20)):
             lines.append(json.dumps(record(len(lines) + 1, up_bytes=draw.randrange(10**6))) + "\n")
         path.write_text("".join(lines) + '{"round": 9'[: draw.randrange(12)])
-        follower.catch_up()
+        follower.refresh()
         assert figures(follower) == figures(read(tmp_path))
         assert follower.up_bytes == sum(json.loads(line)["up_bytes"] for line in lines)
 
@@ -42,7 +42,7 @@ def test_old_lines_are_not_read_again(tmp_path):
     with (tmp_path / "metrics.jsonl").open("r+b") as file:
         file.write(b"spoilt")
     append(tmp_path, [record(4)])
-    history.catch_up()
+    history.refresh()
     assert (history.up_bytes, history.unreadable) == (800, 0)
 
 

@@ -56,6 +56,12 @@ def test_a_quiet_quarter_hour_is_a_stall_unless_rounds_are_paced(tmp_path, every
         assert RunReader(tmp_path).read(NOW + 900)["state"] == state
 
 
+def test_handing_out_the_final_model_is_no_stall(tmp_path):
+    write_run(tmp_path, [record(1)], settings={"rounds": 1})
+    with marked_live(tmp_path):
+        assert "Handing out the final model" in as_text(RunReader(tmp_path).read(NOW + 900))
+
+
 def test_a_reader_stuck_on_the_marker_does_not_hold_up_a_server(run):
     with marked_live(run):
         pass

@@ -94,6 +94,15 @@ def test_the_health_check_can_fail(run):
         assert ask(url, "/healthz") == (503, b"unreadable\n")
 
 
+@pytest.mark.parametrize(
+    ("state", "answer"), [("running", (503, b"stalled\n")), ("waiting", (200, b"waiting\n"))]
+)
+def test_a_stalled_server_is_unhealthy_until_it_is_restarted(tmp_path, state, answer):
+    write_run(tmp_path, [record(1, time=time.time() - 900)], state=state)
+    with marked_live(tmp_path), status_page(tmp_path, "127.0.0.1:0") as url:
+        assert ask(url, "/healthz") == answer
+
+
 def test_connections_are_limited_and_their_places_come_back(url):
     def healthy():
         try:
