@@ -57,7 +57,7 @@ def answer_as_node(
     host = "simulated" if simulated() else socket.gethostname()
     name = str(config.get("flare-name", host + suffix))
     site = Site(name=name, state=home / "task", index=index, count=count)
-    with _carried(context) if simulated() else _owned(home) as folder:
+    with _carried(context) if simulated() else owning(home, LOCK_WAIT) as folder:
         device = Device(
             lambda brief, settings: open_learner(Place(folder, site), brief, settings),
             Store(folder),
@@ -67,12 +67,6 @@ def answer_as_node(
             save_every=0,
         )
         return Message(content_with(device.answer(frame).frame), reply_to=message)
-
-
-@contextmanager
-def _owned(folder: Path) -> Iterator[Path]:
-    with owning(folder, LOCK_WAIT):
-        yield folder
 
 
 @contextmanager

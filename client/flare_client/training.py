@@ -135,8 +135,9 @@ class TaskLearner:
                 first = optimizer.param_groups[0]["lr"]
                 for group in optimizer.param_groups:
                     group["lr"] = lr * (group["lr"] / first) if first else lr
+            places: dict[Tensor, int] = {p: at for at, p in enumerate(self.weights.parameters)}
             for guide in guides:
-                guide.attach(optimizer, {p: at for at, p in enumerate(self.weights.parameters)})
+                guide.attach(optimizer, places)
         return optimizer
 
     def _batches(

@@ -40,7 +40,7 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def owning(folder: Path, wait: float = 0) -> Iterator[None]:
+def owning(folder: Path, wait: float = 0) -> Iterator[Path]:
     """Create `folder` and keep other processes out of it."""
     lock = FileLock(folder / "lock", timeout=wait)
     try:
@@ -53,6 +53,6 @@ def owning(folder: Path, wait: float = 0) -> Iterator[None]:
     except OSError as error:
         raise FlareError(f"Cannot use the folder {folder}: {error.strerror}.") from error
     try:
-        yield
+        yield folder
     finally:
         lock.release()

@@ -28,9 +28,15 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str,
     flat = {name: tensor.detach().cpu().view(-1) for name, tensor in tensors.items()}
     checksums = {name: _checksum(tensor) for name, tensor in flat.items()}
     header = json.dumps({"format": FORMAT, "facts": facts, "checksums": checksums})
-    with replacing(path, 0o600) as draft:
+    write_safetensors(path, flat, {"header": header, "crc": zlib.crc32(header.encode())}, 0o600)
+
+
+def write_safetensors(
+    path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, object], mode: int = 0o644
+) -> None:
+    with replacing(path, mode) as draft:
         try:
-            save_file(flat, draft, {"header": header, "crc": str(zlib.crc32(header.encode()))})
+            save_file(tensors, draft, {key: str(value) for key, value in metadata.items()})
         except SafetensorError as error:
             raise TransientError(f"Cannot write {path}: {error}.") from error
 

@@ -5,14 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from flare_common.errors import FlareError, TransientError
-from flare_common.files import replacing
+from flare_common.errors import FlareError
 from flare_common.layout import Layout, Role, TensorSpec
+from flare_common.tensor_file import write_safetensors
 
 CPU = torch.device("cpu")
 
@@ -95,11 +93,7 @@ class Weights:
         for name, state in self.model.state_dict().items():
             if name.endswith("_extra_state") and isinstance(state, Tensor):
                 tensors[name] = state.clone()  # Loading demands it, though it never travels.
-        with replacing(path) as draft:
-            try:
-                save_file(tensors, draft, {key: str(value) for key, value in metadata.items()})
-            except SafetensorError as error:
-                raise TransientError(f"Cannot write {path}: {error}.") from error
+        write_safetensors(path, tensors, metadata)
 
     def _apart(self) -> list[tuple[nn.Parameter, Tensor]]:
         # Checked each time, since a recurrent layer on a GPU moves its own weights.

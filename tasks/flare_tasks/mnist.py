@@ -12,7 +12,6 @@ from torch.utils.data import TensorDataset
 from flare_common import Site
 from flare_common.errors import FlareError
 from flare_tasks.downloads import data_folder, download
-from flare_tasks.options import PaperOptions
 from flare_tasks.splits import LabelledOptions, share
 
 CLASSES = 10
@@ -24,10 +23,6 @@ Bytes = NDArray[np.uint8]
 
 class MnistOptions(LabelledOptions):
     examples: int = Field(6000, ge=1)
-
-
-class PaperMnistOptions(MnistOptions, PaperOptions):
-    pass
 
 
 def device_share(site: Site, options: MnistOptions) -> TensorDataset:

@@ -4,30 +4,19 @@ The authors' model ends in a softmax and their loss applies another. Their rate 
 """
 
 from torch import nn, optim
-from torch.utils.data import TensorDataset
 
 from flare_common import Site
-from flare_tasks import mnist, mnist_cnn
-from flare_tasks.options import read_options
+from flare_tasks import mnist_cnn
+from flare_tasks.mnist_paper import options_at, test_data, train_data
+
+__all__ = ["model", "optimizer", "settings", "test_data", "train_data"]
 
 settings = {"steps": 1, "batch_size": 600, "tau": 0.05, "tau_decay": 1.1, "pull_steps": 1}
 
 
 def model(site: Site) -> nn.Module:
-    return mnist_cnn.network(_options(site)).append(nn.Softmax(dim=1))
+    return mnist_cnn.network(options_at(site)).append(nn.Softmax(dim=1))
 
 
 def optimizer(model: nn.Module, site: Site) -> optim.Optimizer:
-    return optim.SGD(model.parameters(), lr=0.215, momentum=_options(site).momentum)
-
-
-def train_data(site: Site) -> TensorDataset:
-    return mnist.device_share(site, _options(site))
-
-
-def test_data(site: Site) -> TensorDataset:
-    return mnist.test_set(site, _options(site))
-
-
-def _options(site: Site) -> mnist.PaperMnistOptions:
-    return read_options(mnist.PaperMnistOptions, site)
+    return optim.SGD(model.parameters(), lr=0.215, momentum=options_at(site).momentum)

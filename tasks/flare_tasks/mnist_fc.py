@@ -3,12 +3,13 @@
 from itertools import pairwise
 
 from torch import Tensor, nn, optim
-from torch.utils.data import TensorDataset
 
 from flare_common import Site
 from flare_tasks import mnist
 from flare_tasks.layers import initialised
-from flare_tasks.options import read_options
+from flare_tasks.mnist_paper import options_at, test_data, train_data
+
+__all__ = ["model", "optimizer", "settings", "test_data", "train_data"]
 
 settings = {"steps": 1, "batch_size": 600, "tau": 0.5, "tau_decay": 1.05, "pull_steps": 1}
 
@@ -30,22 +31,10 @@ class LinearChain(nn.Sequential):
 
 
 def model(site: Site) -> nn.Module:
-    sizes = [mnist.SIDE**2, *[_options(site).scaled(4069)] * 3, mnist.CLASSES]
+    sizes = [mnist.SIDE**2, *[options_at(site).scaled(4069)] * 3, mnist.CLASSES]
     layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
     return initialised(LinearChain(nn.Flatten(), *layers), nn.init.xavier_normal_)
 
 
 def optimizer(model: nn.Module, site: Site) -> optim.Optimizer:
-    return optim.SGD(model.parameters(), lr=0.001, momentum=_options(site).momentum)
-
-
-def train_data(site: Site) -> TensorDataset:
-    return mnist.device_share(site, _options(site))
-
-
-def test_data(site: Site) -> TensorDataset:
-    return mnist.test_set(site, _options(site))
-
-
-def _options(site: Site) -> mnist.PaperMnistOptions:
-    return read_options(mnist.PaperMnistOptions, site)
+    return optim.SGD(model.parameters(), lr=0.001, momentum=options_at(site).momentum)

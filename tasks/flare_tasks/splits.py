@@ -25,7 +25,12 @@ class LabelledOptions(Options):
 
 def share(labels: Rows, site: Site, options: LabelledOptions) -> Rows:
     """The rows that belong to this device. Every row has one owner, and every device a row."""
-    require_enough(len(labels), site.count * (options.shards if options.split == "shards" else 1))
+    parts = site.count * (options.shards if options.split == "shards" else 1)
+    if len(labels) < parts:
+        raise FlareError(
+            f"{len(labels):,} training examples cannot be split into {parts:,} parts. "
+            "Use fewer devices, or more data with --set task.examples=N."
+        )
     random = np.random.RandomState(options.split_seed)
     if options.split == "shards":
         owners = _by_shards(labels, site.count, options.shards, random)
@@ -34,14 +39,6 @@ def share(labels: Rows, site: Site, options: LabelledOptions) -> Rows:
     else:
         owners = random.permutation(len(labels)) % site.count
     return np.flatnonzero(owners == site.index)
-
-
-def require_enough(examples: int, parts: int) -> None:
-    if examples < parts:
-        raise FlareError(
-            f"{examples:,} training examples cannot be split into {parts:,} parts. "
-            "Use fewer devices, or more data with --set task.examples=N."
-        )
 
 
 def _by_shards(labels: Rows, devices: int, each: int, random: np.random.RandomState) -> Rows:

@@ -71,7 +71,7 @@ def test_a_failing_device_is_named_and_leaves_no_trace(fault, steps, algorithm, 
     usual, settings = task_with().loss, {"rounds": 3, "steps": steps, "algorithm": algorithm}
     faulty = rehearse(fleet(points(7, seed=0)), tmp_path / "faulty", 3, **settings)
     healthy = rehearse(fleet([]), tmp_path / "healthy", 3, **settings)
-    assert "device-2" in caplog.records[0].getMessage() and caplog.records[0].exc_info
+    assert "device-2" in next(record for record in caplog.records if record.exc_info).getMessage()
     assert {name: d.errors for name, d in faulty.devices().items() if d.errors} == {"device-2": 3}
     states = [outcome.model().state_dict() for outcome in (faulty, healthy)]
     torch.testing.assert_close(*states, rtol=0, atol=0)
