@@ -8,9 +8,9 @@ from torch import Tensor
 
 from flare_common import codec
 from flare_common.algorithms.base import Compressor, LocalRound
-from flare_common.entries import Entries, Values
+from flare_common.entries import Entries, Indices, Values
 from flare_common.layout import Layout
-from flare_common.selection import Weighting, add_difference, largest
+from flare_common.selection import GROUP, Weighting, add_difference, largest
 
 
 def add(a: Tensor, entries: Entries, sign: int = 1) -> None:
@@ -32,13 +32,26 @@ def largest_per_tensor(
     """The `round(R·n) + 1` entries of largest magnitude from each tensor of n weights."""
     counts = counts_per_tensor(layout, density)
     found = [
-        largest(values, maxima, count, Weighting(only, layout.ends))
-        for count, only in zip(counts, np.eye(len(counts), dtype=np.float32), strict=True)
+        _largest_within(span, values, maxima, count)
+        for span, count in zip(layout.spans, counts, strict=True)
         if count
     ]
     indices, chosen = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(indices)
     return Entries(indices[order], chosen[order])
+
+
+def _largest_within(
+    span: slice, values: Tensor, maxima: Values, count: int
+) -> tuple[Indices, Values]:
+    """Looks only at the groups that the span touches, and gives its neighbours there no weight."""
+    groups = slice(span.start // GROUP, -(-span.stop // GROUP))
+    start = groups.start * GROUP
+    near = values[start : groups.stop * GROUP]
+    ends = np.array([span.start - start, span.stop - start, len(near)])
+    only_span = Weighting(np.array([0, 1, 0], dtype=np.float32), ends)
+    indices, found = largest(near, maxima[groups], count, only_span)
+    return start + indices, found
 
 
 class Dense(Compressor):
