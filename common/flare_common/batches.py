@@ -1,6 +1,8 @@
 """Turning a task's data set into batches on the device that computes."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
+from copy import copy
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -50,4 +52,8 @@ def move(batch: Any, processor: torch.device) -> Any:
     if isinstance(batch, list | tuple):
         moved = [move(value, processor) for value in batch]
         return getattr(batch, "_make", type(batch))(moved)
+    if is_dataclass(batch):
+        batch = copy(batch)
+        for field in fields(batch):  # This way of setting works on a frozen one too.
+            object.__setattr__(batch, field.name, move(getattr(batch, field.name), processor))
     return batch
