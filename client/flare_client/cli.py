@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from flare_common.command import new_command, run_command, stop_on_signals
+from flare_common.command import importing, new_command, run_command, stop_on_signals
 
 app = new_command()
 
@@ -63,7 +63,8 @@ def join(
 
         raise typer.Exit(check_device(options))
     stop = stop_on_signals()
-    from flare_client.running import run_device
+    with importing():
+        from flare_client.running import run_device
 
     run_device(options, stop)
 

@@ -1,10 +1,13 @@
 """What the three commands share: logging, stopping and exit codes."""
 
+import gc
 import logging
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 import typer.core
@@ -65,6 +68,17 @@ def run_command(app: typer.Typer) -> None:
             raise
         print(f"Error: This needs {error.name}. Install flare-fl[{extra}].", file=sys.stderr)
         sys.exit(FlareError.exit_code)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the garbage collector off what torch's import makes, now and up to the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def stop_on_signals() -> threading.Event:

@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from flare_common.errors import FlareError, suggestion
+from flare_common.plain_sgd import PlainSGD
 from flare_common.site import Site
 
 ENTRY_POINTS = "flare.tasks"
@@ -56,7 +57,7 @@ def cross_entropy(model: nn.Module, batch: Any) -> Tensor:
 
 
 def sgd(model: nn.Module, site: Site) -> Optimizer:
-    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    return PlainSGD([p for p in model.parameters() if p.requires_grad], {"lr": 0.1})
 
 
 @dataclass(frozen=True)
