@@ -21,6 +21,7 @@ from flare_common.link import Timing, split_address
 log = logging.getLogger(__name__)
 
 _REMINDER_SECONDS = 600
+_MAY_BE_OVER = " A server exits when its run is complete: if this one has, stop the device."
 
 
 class Dialer:
@@ -160,7 +161,10 @@ class Dialer:
         said, when = self._complaint
         if reason != said or now - when > _REMINDER_SECONDS:
             self._complaint = (reason, now)
-            log.warning("No link to %s: %s. Retrying until there is one.", self._server, reason)
+            hint = "" if self._stay else _MAY_BE_OVER
+            log.warning(
+                "No link to %s: %s. Retrying until there is one.%s", self._server, reason, hint
+            )
         await asyncio.sleep(delay)
 
     async def _wait_for_allowance(self) -> None:

@@ -88,13 +88,18 @@ class Participation:
         elif job.HasField("recovery"):
             residual.clear(job.counted)
         if not residual.hear(job.counted):
+            if compressor.keeps_residual:
+                log.warning(
+                    "This device saved nothing after round %d, so its unsent work since is lost.",
+                    residual.trained,
+                )
             return wire.Reply(forgot_since=residual.counted)
         update = residual.pending
         repeated = update and update.round == self.replica.round + 1
         if not (update and repeated and len(update.payload) <= compressor.limit):
             residual.take_back(compressor)
             check_allowed()
-            update = residual.train(self.learner, self.replica, self.algorithm, settings)
+            update = residual.train(self.learner, self.replica, self.algorithm.guides, compressor)
         return wire.Reply(
             update=wire.Update(
                 payload=update.payload,

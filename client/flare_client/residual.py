@@ -1,17 +1,18 @@
 """What a device has learnt but not yet had counted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from flare_client.learner import DivergedError, Learner
 from flare_common import codec
-from flare_common.algorithms import Algorithm
-from flare_common.algorithms.base import Compressor, LocalRound
+from flare_common.algorithms.base import Compressor, Guide, LocalRound
 from flare_common.algorithms.guides import Clip
 from flare_common.replica import Replica
-from flare_common.settings import TrainingSettings
+
+LARGE = 4_000_000
+LARGE_NORM_EVERY = 10
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,17 @@ class Residual:
     trained: int = 0
     memory: dict[str, Tensor] = field(default_factory=dict)
     """What the algorithm keeps beside the residual."""
+    _norm: tuple[int, float] | None = None
 
     def train(
-        self, learner: Learner, replica: Replica, algorithm: Algorithm, settings: TrainingSettings
+        self,
+        learner: Learner,
+        replica: Replica,
+        guides: Iterable[Callable[[LocalRound], Guide]],
+        compressor: Compressor,
     ) -> Update:
         """The device's part of round k. If it raises, the residual is as it was."""
-        weights, k = learner.weights, replica.round + 1
+        weights, settings, k = learner.weights, compressor.settings, replica.round + 1
         local = LocalRound(
             k=k,
             w=weights.flat,
@@ -53,22 +59,24 @@ class Residual:
         )
         # Step 1: from w = g, train with the pull towards g + a.
         weights.load(local.g)
-        guides = [guide(local) for guide in (*algorithm.guides, Clip)]
         try:
-            loss, examples = learner.train(k, settings, guides)
-            if not local.w.sum().float().isfinite():
-                raise DivergedError("the weights are no longer finite")
+            loss, examples = learner.train(k, settings, [make(local) for make in (*guides, Clip)])
+            check_finite(local.w)
         except DivergedError:
             self.memory.clear()
             raise
         # Steps 2 and 3: a += w − g, then take the largest entries out of a. Step 4 is the server's.
-        payload = algorithm.compressor(weights.layout, settings).compress(local)
+        payload = compressor.compress(local)
         self.trained = k
         self.pending = Update(k, payload, examples, loss)
         return self.pending
 
     def norm(self) -> float:
-        return float(self.values.dot(self.values).sqrt())
+        """Nothing is decided by it, so a large residual is read for it only now and then."""
+        period = self.trained // (LARGE_NORM_EVERY if len(self.values) > LARGE else 1)
+        if self._norm is None or self._norm[0] != period:
+            self._norm = period, float(self.values.dot(self.values).sqrt())
+        return self._norm[1]
 
     def hear(self, counted: int) -> bool:
         """Take in which update counted last. False if this state knows nothing of it."""
@@ -96,4 +104,9 @@ class Residual:
         """Give up the unsent work, when nothing tells what of it has counted."""
         self.values.zero_()
         self.memory.clear()
-        self.pending, self.counted = None, counted
+        self.pending, self.counted, self._norm = None, counted, None
+
+
+def check_finite(weights: Tensor) -> None:
+    if not weights.sum().float().isfinite():
+        raise DivergedError("the weights are no longer finite")

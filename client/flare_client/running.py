@@ -1,7 +1,7 @@
 """A device as a process: its folder, its owner's rules and its connection."""
 
 import importlib.util
-import logging
+import os
 import socket
 import subprocess
 import threading
@@ -20,13 +20,12 @@ from flare_client.store import Store
 from flare_client.training import open_task_learner
 from flare_common.errors import FlareError
 from flare_common.files import owning
+from flare_common.link import split_address
 from flare_common.site import Site
 from flare_common.task import load_task
 
 if TYPE_CHECKING:
     from flare_client.app_host import AppHost
-
-log = logging.getLogger(__name__)
 
 ONLY_IF_TIMEOUT = 30
 
@@ -50,8 +49,8 @@ def run_device(options: Options, stop: threading.Event) -> None:
         raise FlareError("Name the server: flare-client --server HOST:9092.")
     if options.export and options.export.is_dir():
         raise FlareError(f"--export {options.export} is a folder. Name the file to write.")
-    if options.threads:
-        torch.set_num_threads(options.threads)
+    if threads := options.threads or share_of_threads(options.server, options.partition[1]):
+        torch.set_num_threads(threads)
     state, site = state_folder(options), site_of(options)
     task = load_task(options.task) if options.task else None
     host = app_host(options, state)
@@ -82,6 +81,15 @@ def run_device(options: Options, stop: threading.Event) -> None:
             device.save()
             raise
         device.close()
+
+
+def share_of_threads(server: str, devices: int) -> int | None:
+    """Devices that split one data set beside their server are taken to share its processor too."""
+    host, _ = split_address(server)
+    loopback = host in ("localhost", "::1") or host.startswith("127.")
+    if devices == 1 or not loopback or "OMP_NUM_THREADS" in os.environ:
+        return None
+    return max(1, torch.get_num_threads() // devices)
 
 
 def app_host(options: Options, state: Path) -> "AppHost | None":

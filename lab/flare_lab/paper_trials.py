@@ -71,7 +71,7 @@ class Curve:
     points: list[Point]
     diverged: bool = False
     residual_norm: float | None = None
-    """The mean over the devices, after the last round."""
+    """The mean of the devices' last reports. A large model's are measured every tenth round."""
 
     @property
     def finished(self) -> bool:

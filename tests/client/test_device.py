@@ -1,11 +1,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from flare_client import residual
 from flare_client.data import LATEST_RELOAD, SOONEST_RELOAD, FreshData
-from flare_client.running import owners_objection
+from flare_client.running import owners_objection, share_of_threads
 from flare_common import codec
 from flare_common.errors import TransientError
 from flare_common.wire import round_pb2 as wire
@@ -106,6 +108,54 @@ def test_a_residual_fades_while_its_device_is_away(rig, away, harmless):
     run = rig.serve().until(2).devices[0].run
     run.residual.values.fill_(100)
     run.replica.round += away
-    update = run.residual.train(run.learner, run.replica, run.algorithm, run.settings)
+    compressor = run.algorithm.compressor(run.layout, run.settings)
+    update = run.residual.train(run.learner, run.replica, run.algorithm.guides, compressor)
     largest = abs(codec.decode(update.payload, run.layout.size).values).max()
     assert (largest < 1 and update.loss < 2) == harmless
+
+
+@pytest.mark.parametrize(("large", "exact"), [(10**6, range(1, 22)), (0, [1, 10, 20])])
+def test_only_a_large_residuals_norm_is_not_measured_every_round(rig, monkeypatch, large, exact):
+    monkeypatch.setattr(residual, "LARGE", large)
+    rounds = []
+
+    def note(node, reply):
+        if node == 0 and reply.HasField("update"):
+            held = rig.devices[0].run.residual
+            if reply.update.residual_norm == pytest.approx(held.values.norm().item(), rel=1e-5):
+                rounds.append(held.trained)
+        return reply
+
+    rig.tamper = note
+    rig.serve(rounds=21).until()
+    assert rounds == list(exact)
+
+
+@pytest.mark.parametrize("clean", [True, False])
+def test_a_device_says_when_it_has_lost_unsent_work(rig, caplog, clean):
+    rig.serve().until(2).devices[0].save()
+    rig.until(6).disconnect(0)
+    if clean:
+        rig.devices[0].close()
+    rig.boot(0)
+    rig.connect(0)
+    rig.until(9)
+    assert caplog.text.count("saved nothing after round 3") == (not clean)
+
+
+@pytest.mark.parametrize(
+    ("server", "devices", "threads"),
+    [
+        ("127.0.0.1:9092", 10, 1),
+        ("localhost", 4, 2),
+        ("[::1]:9092", 2, 4),
+        ("localhost", 1, None),
+        ("fl.example.org", 10, None),
+    ],
+)
+def test_devices_beside_their_server_share_its_cores(server, devices, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert share_of_threads(server, devices) == threads
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    assert share_of_threads(server, devices) is None

@@ -119,5 +119,6 @@ def test_a_late_round_is_like_any_other(rig, algorithm):
     rig.serve(algorithm=algorithm).until(2)
     run = rig.devices[0].run
     run.replica.round = 10**7
-    update = run.residual.train(run.learner, run.replica, run.algorithm, run.settings)
+    compressor = run.algorithm.compressor(run.layout, run.settings)
+    update = run.residual.train(run.learner, run.replica, run.algorithm.guides, compressor)
     assert len(codec.decode(update.payload, run.layout.size))
