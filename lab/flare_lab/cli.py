@@ -13,6 +13,8 @@ from flare_common.errors import FlareError
 from flare_lab.paper_experiments import EXPERIMENTS
 from flare_server import flags
 
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
+
 log = logging.getLogger(__name__)
 app = new_command("Try flare-fl on one machine.")
 
@@ -154,4 +156,7 @@ def paper(
 def main() -> None:
     # The simulator has the machine to itself, so its threads may spin for longer between steps.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if HUGE_PAGES.exists():
+        # A large tensor is mapped anew for each step, and huge pages take far fewer faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     run_command(app)
