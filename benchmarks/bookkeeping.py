@@ -1,36 +1,123 @@
-"""A device's bookkeeping per round (mask, pull, accumulate, select, encode) on one thread.
+"""All that a device does for a request beside the training steps, part by part, on one thread.
 
     .venv/bin/python -m benchmarks.bookkeeping [--huge]
 
-The textbook is the paper's steps in plain torch. Each figure is the median processor time of
-several rounds, taken in turn, so that all three meet the same machine.
+A real device answers rounds of four steps. Its gradients are made up, and the time of its loss and
+its optimiser is left out. The textbook is the paper's pull, accumulation, selection and encoding in
+plain torch. Each figure is the mean processor time a round.
 """
 
 import argparse
 import time
-from functools import partial
-from statistics import median
+from collections import Counter
+from dataclasses import replace
+from itertools import cycle
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from flare_common.algorithms import BUILT_IN
-from flare_common.algorithms.base import LocalRound
-from flare_common.algorithms.guides import PaperPull
-from flare_common.algorithms.recipe_device import Pull
+from flare_client import residual
+from flare_client.participation import Participation
+from flare_client.training import TaskLearner
 from flare_common.settings import TrainingSettings
+from flare_common.site import Site
+from flare_common.task import Task, sgd
 from flare_common.weights import Weights
+from flare_common.wire import round_pb2 as wire
 
 CNN = [800, 32, 51_200, 64, 524_288, 512, 5120, 10]
 FC = [784 * 4069, 4069, 4069**2, 4069, 4069**2, 4069, 40_690, 10]
 
 
-def textbook(local):
+class Seconds(Counter):
+    def timed(self, part, function):
+        def call(*arguments):
+            began = time.process_time()
+            result = function(*arguments)
+            self[part] += time.process_time() - began
+            return result
+
+        return call
+
+    def timing(self, part, make, *methods):
+        """Like `make`, but these methods of what it makes are timed."""
+
+        def made(*arguments):
+            thing = make(*arguments)
+            for method in methods:
+                setattr(thing, method, self.timed(part, getattr(thing, method)))
+            return thing
+
+        return made
+
+
+def made_up_gradients(sizes):
+    return [torch.randn(size).pow_(3).mul_(1e-5) for size in sizes]
+
+
+def timed_device(weights, sizes, algorithm, seconds):
+    gradients = made_up_gradients(sizes)
+
+    def loss(model, batch):
+        for parameter, gradient in zip(model, cycle(gradients)):
+            parameter.grad = gradient
+        return torch.ones((), requires_grad=True)
+
+    task = Task(
+        model=None,
+        train_data=lambda site: [0],
+        collate=list,
+        loss=seconds.timed("training", loss),
+        optimizer=seconds.timing("training", sgd, "step"),
+    )
+    settings = TrainingSettings(algorithm=algorithm).for_model(
+        weights.layout.size, len(weights.parameters)
+    )
+    brief = wire.Brief(settings=settings.model_dump_json())
+    run = Participation(brief, TaskLearner(task, Site(), weights, 0), torch.empty)
+    run.follow = seconds.timed("apply the delta", run.follow)
+    run.residual.norm = seconds.timed("residual norm", run.residual.norm)
+    run.algorithm = replace(
+        run.algorithm,
+        compressor=seconds.timing("compress", run.algorithm.compressor, "compress"),
+        guides=[
+            seconds.timing(guide.__name__, guide, "attach", "before_step", "after_step")
+            for guide in run.algorithm.guides
+        ],
+    )
+    return run
+
+
+def request_parts(weights, sizes, algorithm, rounds):
+    """Seconds a round for each part, and for a pass of `a += b` taken between the rounds."""
+    seconds = Seconds()
+    run = timed_device(weights, sizes, algorithm, seconds)
+
+    def answer(k, deltas):
+        run.follow(wire.Request(round=k, deltas=deltas, digest=0), None)
+        return run.train(wire.Train(counted=k), lambda: None).update.payload
+
+    with (
+        patch.object(weights, "load", seconds.timed("load the replica", weights.load)),
+        patch.object(residual, "check_finite", seconds.timed("finite?", residual.check_finite)),
+    ):
+        update = answer(0, [])
+        seconds.clear()
+        for k in range(1, rounds + 1):
+            update = seconds.timed("request", answer)(k, [update])  # It stands in for a delta.
+            seconds.timed("a += b", weights.flat.add_)(run.replica.values)
+    one_pass, request = seconds.pop("a += b"), seconds.pop("request")
+    seconds["the rest"] = request - seconds.total()
+    del seconds["training"]
+    return {part: total / rounds for part, total in seconds.items()}, one_pass / rounds
+
+
+def textbook(tensors):
     sent = []
-    for span, parameter in zip(local.layout.spans, local.parameters, strict=True):
-        w, g, a = local.w[span], local.g[span], local.a[span]
+    for w, g, a, gradient in tensors:
         mask = a.abs() > a.abs().median()
-        parameter.grad += 0.05 * mask * (w - (g + a)).sign()
+        gradient += 0.05 * mask * (w - (g + a)).sign()
         a += w - g
         where = a.abs().topk(round(1e-5 * len(a)) + 1).indices
         sent.append(where.int().numpy().tobytes() + a[where].numpy().tobytes())
@@ -38,48 +125,38 @@ def textbook(local):
     return b"".join(sent)
 
 
-def ours(name, pull, local):
-    guide = pull(local)
-    guide.before_step(0)
-    guide.after_step(0)
-    return BUILT_IN[name].compressor(local.layout, local.settings).compress(local)
+def textbook_seconds(sizes, rounds):
+    tensors, seconds = list(zip(*map(made_up_gradients, [sizes] * 4), strict=True)), Seconds()
+    for _ in range(rounds):
+        seconds.timed("textbook", textbook)(tensors)
+    return seconds["textbook"] / rounds
 
 
-@torch.no_grad()
-def measure(sizes, rounds, huge):
-    weights = Weights(nn.ParameterList([torch.randn(size).mul_(0.05) for size in sizes]))
-    layout, w = weights.layout, weights.flat
-    g, change = w.clone(), torch.randn(layout.size).pow_(3).mul_(1e-4)
-    a = change.flip(0).mul_(10)
-    settings = TrainingSettings().for_model(layout.size, len(sizes))
-    ways = {"a += b": lambda local: local.a.add_(change), "flare": partial(ours, "flare", Pull)}
-    if not huge:
-        ways |= {"flare-paper": partial(ours, "flare-paper", PaperPull), "textbook": textbook}
-        for parameter in weights.parameters:
-            parameter.grad = torch.zeros_like(parameter)
-    times = {name: [] for name in ways}
-    for k in range(1, rounds + 1):
-        for name, way in ways.items():
-            torch.add(g, change, out=w)
-            local = LocalRound(k, w, g, a, 1, weights.parameters, layout, settings)
-            began = time.process_time()
-            way(local)
-            times[name].append(time.process_time() - began)
-    times = {name: median(values) for name, values in times.items()}
-    print(f"{layout.size:,} weights")
-    for name, seconds in times.items():
-        lead = "" if huge else f"{times['textbook'] / seconds:7.1f} times the textbook's speed"
-        print(f"  {name:12}{1000 * seconds:9.2f} ms {seconds / times['a += b']:7.1f} passes {lead}")
+def measure(sizes, rounds, copies=1):
+    print(f"{sum(sizes) * copies:,} weights")
+    plain = textbook_seconds(sizes, rounds // 5) if copies == 1 else None
+    weights = Weights(nn.ParameterList([torch.randn(size).mul_(0.05) for size in sizes * copies]))
+    for algorithm in ("flare", "flare-paper") if plain else ("flare",):
+        parts, one_pass = request_parts(weights, sizes, algorithm, rounds)
+        print(f"  {algorithm}, where a pass of a += b takes {1000 * one_pass:.2f} ms")
+        for part, seconds in (parts | {"all": sum(parts.values())}).items():
+            print(f"    {part:18}{1000 * seconds:9.2f} ms {seconds / one_pass:7.2f} passes")
+        if plain:
+            same = sum(parts[part] for part in parts if "Pull" in part or part == "compress")
+            print(f"    pull and compress: {plain / same:.1f} times the textbook's speed")
+    if plain:
+        print(f"  textbook {1000 * plain:.2f} ms")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--huge", action="store_true", help="also 364 million weights (6 GB)")
+    parser.add_argument("--huge", action="store_true", help="also 364 million weights (5 GB)")
+    huge = parser.parse_args().huge
     torch.set_num_threads(1)
-    measure(CNN, 41, huge=False)
-    measure(FC, 5, huge=False)
-    if parser.parse_args().huge:
-        measure(FC * 10, 5, huge=True)
+    measure(CNN, 100)
+    measure(FC, 10)
+    if huge:
+        measure(FC, 10, copies=10)
 
 
 if __name__ == "__main__":
