@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from flare_common.command import new_command, run_command, stop_on_signals
+from flare_common.command import importing, new_command, run_command, stop_on_signals
 from flare_common.errors import FlareError, printable
 from flare_server import flags
 
@@ -73,10 +73,11 @@ def run_server(
         raise FlareError("--insecure turns TLS off, so it cannot go with --certificate.")
     stop = stop_on_signals()
     loaded, settings = flags.task_and_settings(context.params)
-    from flare_server.gateway import Gateway
-    from flare_server.progress import watched
-    from flare_server.run import open_run
-    from flare_server.serving import serve
+    with importing():
+        from flare_server.gateway import Gateway
+        from flare_server.progress import watched
+        from flare_server.run import open_run
+        from flare_server.serving import serve
 
     members = None if insecure else _open_fleet(fleet)
     if members and certificate:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from flare_common.command import importing
+
 if TYPE_CHECKING:
     from flare_common.settings import Settings
     from flare_common.task import Task
@@ -46,9 +48,10 @@ def task_and_settings(flags: Mapping[str, Any]) -> tuple["Task", "Settings"]:
         {key: flags[key] for key in flags if key in Settings.model_fields and key != "task"},
     ]
     combine(Settings, *layers)  # A typing slip is reported before torch takes its time to load.
-    import torch
+    with importing():
+        import torch
 
-    from flare_common.task import load_task
+        from flare_common.task import load_task
 
     if flags["threads"]:
         torch.set_num_threads(flags["threads"])

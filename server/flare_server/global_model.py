@@ -1,6 +1,7 @@
 """The global model and the aggregator's state, kept in step with the journal."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,7 +28,9 @@ class GlobalModel:
     def __init__(self, folder: Path, weights: Weights, settings: TrainingSettings) -> None:
         self.weights = weights
         self.layout = weights.layout
-        self.aggregator = find_algorithm(settings.algorithm).aggregator(self.layout, settings)
+        algorithm = find_algorithm(settings.algorithm)
+        self._new_aggregator = partial(algorithm.aggregator, self.layout, settings)
+        self.aggregator = self._new_aggregator()
         self.replica = Replica(weights, weights.flat.to("cpu", torch.float32, copy=True))
         self.digest = self.replica.digest
         self.delta = b""
@@ -46,7 +49,7 @@ class GlobalModel:
         origin, last = TensorFile(self._origin), journal.last_round()
         for name, tensor in self.weights.origin.items():
             origin.read_into(name, tensor)
-        self._snapshot_round = self.snapshots.restore(self._state(), last)
+        self._snapshot_round = self.snapshots.restore(self._blank_state, last)
         self.replica = Replica(self.weights, self.replica.values, self._snapshot_round)
         try:
             for number in range(self._snapshot_round + 1, last + 1):
@@ -71,7 +74,7 @@ class GlobalModel:
         return heavy or rounds >= SNAPSHOT_ROUNDS
 
     def snapshot(self) -> None:
-        self.snapshots.save(self.replica.round, self._state())
+        self.snapshots.save(self.replica.round, self._state(self.replica.round))
         self._snapshot_round, self._bytes_since_snapshot = self.replica.round, 0
 
     def _replay(self, round: Round | None, counted: Sequence[CountedUpdate]) -> None:
@@ -97,9 +100,15 @@ class GlobalModel:
         self.replica.apply(codec.decode(delta, self.layout.size))
         self._bytes_since_snapshot += len(delta) + update_bytes
 
-    def _state(self) -> dict[str, Tensor]:
-        state = {name: torch.from_numpy(array) for name, array in self.aggregator.state.items()}
+    def _state(self, round: int) -> dict[str, Tensor]:
+        """Round 0 leaves out the aggregator's, which is still as it was made."""
+        arrays = self.aggregator.state if round else {}
+        state = {name: torch.from_numpy(array) for name, array in arrays.items()}
         return state | {"weights": self.replica.values}
+
+    def _blank_state(self, round: int) -> dict[str, Tensor]:
+        self.aggregator = self._new_aggregator()  # A damaged snapshot may have half filled it.
+        return self._state(round)
 
     def _damaged(self) -> FlareError:
         return FlareError(

@@ -1,7 +1,7 @@
 """Whole copies of the server's state, so that resuming replays only the journal's end."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torch import Tensor
@@ -27,8 +27,8 @@ class Snapshots:
         for old in self.rounds()[:-2]:
             self._path(old).unlink()
 
-    def restore(self, state: Mapping[str, Tensor], last_round: int) -> int:
-        """Fill `state` from the newest good snapshot, and return its round."""
+    def restore(self, blank: Callable[[int], Mapping[str, Tensor]], last_round: int) -> int:
+        """Fill `blank(round)` from the newest good snapshot, and return its round."""
         for round in reversed(self.rounds()):
             if round > last_round:
                 raise FlareError(
@@ -37,7 +37,7 @@ class Snapshots:
                 )
             try:
                 file = TensorFile(self._path(round))
-                for name, tensor in state.items():
+                for name, tensor in blank(round).items():
                     file.read_into(name, tensor)
                 return round
             except DamagedFileError as error:

@@ -111,6 +111,16 @@ def test_a_damaged_snapshot_falls_back_on_the_one_before(rig):
         rig.serve()
 
 
+def test_falling_back_on_round_zero_keeps_nothing_of_the_damaged_snapshot(tmp_path):
+    with Rig(tmp_path / "calm") as calm, Rig(tmp_path / "shaken") as shaken:
+        calm.serve(rounds=14).until()
+        shaken.serve(rounds=14).until(7)
+        state = shaken.run.folder / "state"
+        assert load_file(state / "snapshot-0.safetensors").keys() == {"weights"}
+        flip_a_bit(state / "snapshot-5.safetensors")
+        assert final_model(shaken.serve(rounds=14).until()) == final_model(calm)
+
+
 def test_a_damaged_delta_is_never_a_silent_wrong_model(rig):
     rig.serve().until(13)
     with sqlite3.connect(journal_path(rig.run.folder)) as journal:
