@@ -15,8 +15,8 @@ import resource
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -27,8 +27,7 @@ from flare_client.responder import Answer
 from flare_common.codec import encode_signs
 from flare_common.link import TIMING
 from flare_common.wire import round_pb2 as wire
-from tests.system.deployment import free_port
-from tests.system.link_run import LinkRun, is_listening
+from tests.system.deployment import Deployment
 
 UPLINK = 128
 HANDSHAKES = 256
@@ -74,15 +73,15 @@ class Puppet:
         return Answer(reply.SerializeToString())
 
 
-def updates(weights, count):
+def updates(weights, count, uplink=UPLINK):
     rng = np.random.default_rng(0)
     for _ in range(count):
-        indices = rng.choice(weights, UPLINK, replace=False)
-        values = rng.normal(0, 0.01, UPLINK).astype(np.float32)
-        yield encode_signs(indices, values[np.argsort(-abs(values))], weights, UPLINK)[0]
+        indices = rng.choice(weights, uplink, replace=False)
+        values = rng.normal(0, 0.01, uplink).astype(np.float32)
+        yield encode_signs(indices, values[np.argsort(-abs(values))], weights, uplink)[0]
 
 
-async def device(run, address, number, payloads, handshakes):
+async def device(fleet, number, payloads, handshakes):
     class TakingTurns(Dialer):
         async def _enter(self, channel, host):
             async with handshakes:
@@ -90,8 +89,8 @@ async def device(run, address, number, payloads, handshakes):
 
     await TakingTurns(
         Puppet(payloads).answer,
-        server=address,
-        identity=Identity(run.folder / "devices" / str(number), run.invite, insecure=False),
+        server=fleet.address,
+        identity=Identity(fleet.folder / "devices" / str(number), fleet.invite, insecure=False),
         name=f"device-{number}",
         insecure=False,
         stay=True,
@@ -100,35 +99,32 @@ async def device(run, address, number, payloads, handshakes):
     ).run()
 
 
-async def measure(run, stack, devices, weights, rounds):
-    port, task = free_port(), run.folder / "task.py"
-    address = f"127.0.0.1:{port}"
-    task.write_text(TASK.format(weights=weights))
+async def measure(fleet, devices, weights, rounds):
+    fleet.task.write_text(TASK.format(weights=weights))
     settings = ["--min-devices", devices, "--uplink", "128B", "--downlink", "256B"]
     settings += ["--set", "deadline=120s", "--set", "eval_every=1000000"]
-    command = run.server(address, *settings, task=task)
-    fleet, turns = [], asyncio.Semaphore(HANDSHAKES)
+    puppets, turns = [], asyncio.Semaphore(HANDSHAKES)
 
     async def until(condition):
         async with asyncio.timeout(PATIENCE):
             while not condition():
-                assert server.poll() is None, run.log("server")
+                assert server.poll() is None, "the server has ended"
                 await asyncio.sleep(0.05)
-        for failed in filter(asyncio.Task.done, fleet):
+        for failed in filter(asyncio.Task.done, puppets):
             failed.result()
 
-    server = stack.enter_context(run.running(command, "server"))
+    server = fleet.server(*settings)
     process = psutil.Process(server.pid)
     payloads = list(updates(weights, 2 * devices))
-    await until(lambda: is_listening(port))
+    await until(fleet.listening)
     idle = peak = process.memory_info().rss
-    fleet += [asyncio.create_task(device(run, address, n, payloads, turns)) for n in range(devices)]
+    puppets += [asyncio.create_task(device(fleet, n, payloads, turns)) for n in range(devices)]
     marks = []
     for number in range(WARM_UP_ROUNDS, WARM_UP_ROUNDS + rounds + 1):
-        await until(lambda number=number: len(run.rounds()) >= number)
-        marks.append((len(run.rounds()), sum(process.cpu_times()[:2])))
+        await until(lambda number=number: len(fleet.records()) >= number)
+        marks.append((len(fleet.records()), sum(process.cpu_times()[:2])))
         peak = max(peak, process.memory_info().rss)
-    rows = run.rounds()[WARM_UP_ROUNDS:]
+    rows = fleet.records()[WARM_UP_ROUNDS:]
     assert all(row["devices"] == devices for row in rows), rows
     costs = [(b - a) / (n - m) for (m, a), (n, b) in pairwise(marks) if n > m]
     mean = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
@@ -141,12 +137,12 @@ async def measure(run, stack, devices, weights, rounds):
 
     server.kill()
     server.wait()
-    killed, before = time.monotonic(), len(run.rounds())
-    server = stack.enter_context(run.running(command, "server"))
-    await until(lambda: is_listening(port))
+    killed, before = time.monotonic(), len(fleet.records())
+    server = fleet.server(*settings)
+    await until(fleet.listening)
     listening = time.monotonic() - killed
     # The journal may hold one round that the killed server had not yet reported.
-    await until(lambda: any(row["devices"] == devices for row in run.rounds()[before + 1 :]))
+    await until(lambda: any(row["devices"] == devices for row in fleet.records()[before + 1 :]))
     print(
         f"  after kill -9: listening in {listening:.0f} s, and all back and through a round in "
         f"{time.monotonic() - killed:.0f} s",
@@ -166,9 +162,11 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(files, 65_536), files))
     costs = []
     for weights in arguments.weights:
-        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            run = LinkRun(folder, folder)
-            job = measure(run, stack, arguments.devices, weights, arguments.rounds)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Deployment(Path(folder), Path(folder, "task.py")) as fleet,
+        ):
+            job = measure(fleet, arguments.devices, weights, arguments.rounds)
             costs.append(asyncio.run(job))
     print(f"The last model's round costs {costs[-1] / costs[0]:.2f} times the first's.")
 

@@ -11,10 +11,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.system.link_run import LinkRun
+from tests.system.deployment import Deployment
 from tests.system.namespaces import SERVER_ADDRESS, long_haul, lose
 
-ADDRESS = f"{SERVER_ADDRESS}:9092"
 DEVICES = 3
 ROUND_TRIP_MS = 600
 LOSS_PERCENT = 10
@@ -34,28 +33,25 @@ def main():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server, device, path = stack.enter_context(long_haul(folder, ROUND_TRIP_MS, LOSS_PERCENT))
-        run = LinkRun(folder, arguments.data)
-        command = run.server(ADDRESS, "--rounds", arguments.rounds, "--min-devices", DEVICES)
-        launches = {"server": (command, server)}
-        launches |= {f"device-{i}": (run.device(ADDRESS, i), device) for i in range(DEVICES)}
-        processes = {
-            name: stack.enter_context(run.running(command, name, namespace))
-            for name, (command, namespace) in launches.items()
-        }
-        run.wait_for_round(arguments.rounds // 3, 900)
+        fleet = stack.enter_context(Deployment(folder, "mnist-cnn", host=SERVER_ADDRESS))
+        data = "--data", arguments.data
+        fleet.server(
+            "--rounds", arguments.rounds, "--min-devices", DEVICES, *data, namespace=server
+        )
+        for index in range(DEVICES):
+            fleet.device(index, 10, *data, namespace=device)
+        fleet.wait_for_round(arguments.rounds // 3, 900)
         lose(path, 100)
-        say(f"partition after round {len(run.rounds())}")
+        say(f"partition after round {len(fleet.records())}")
         time.sleep(PARTITION_SECONDS)
         lose(path, LOSS_PERCENT)
-        healed_at = len(run.rounds())
+        healed_at = len(fleet.records())
         say(f"healed after round {healed_at}")
         assert healed_at < arguments.rounds, "the partition stopped nothing"
-        run.wait_for_round(healed_at + 1, 600)
+        fleet.wait_for_round(healed_at + 1, 600)
         say("rounds go on")
-        run.wait(lambda: all(p.poll() is not None for p in processes.values()), 1200)
-        for name, process in processes.items():
-            assert process.returncode == 0, run.log(name)
-        rows = run.rounds()
+        assert [process.wait(1200) for process in fleet.processes] == [0] * (DEVICES + 1)
+        rows = fleet.records()
         assert [row["round"] for row in rows] == list(range(1, arguments.rounds + 1))
         assert any(row["devices"] == DEVICES for row in rows[healed_at + 1 :])
         updates = sum(row["devices"] for row in rows)

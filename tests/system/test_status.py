@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests import tiny_task
-from tests.system.deployment import Deployment, wait_until
+from tests.system.deployment import Deployment
 
 WIDTH = 4000
 
@@ -26,7 +26,7 @@ def test_a_server_is_watched_and_then_killed(tmp_path):
         model = ("--init", init, "--set", f"task.width={WIDTH}", "--set", "lr=0.001")
         server = fleet.server("--status", "127.0.0.1:0", "--every", "100ms", *model)
         fleet.device(0, 1)
-        wait_until(lambda: len(fleet.records()) >= 2)
+        fleet.wait_for_round(2)
         url = re.search(r"status page is at (\S+)", fleet.log("server"))[1]
         with build_opener(ProxyHandler({})).open(f"{url}healthz") as health:
             assert health.read() == b"running\n"
