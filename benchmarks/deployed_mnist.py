@@ -14,7 +14,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from flare_lab.counter import counting
+from flare_lab.relay import Relay
 from tests.system.deployment import Deployment, wait_until
 
 
@@ -23,7 +23,7 @@ def run(folder, arguments, kills, victims):
     count, rounds, draw = arguments.devices, arguments.rounds, random.Random(arguments.seed)
     with Deployment(folder, "mnist-cnn") as fleet, ExitStack() as stack:
         port = int(fleet.address.rpartition(":")[2])
-        counters = [stack.enter_context(counting(port)) for _ in range(count)]
+        counters = [stack.enter_context(Relay(port)) for _ in range(count)]
 
         def start(who):
             if who == "server":

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from flare_common.link import TIMING
-from tests.link_rig import Relay
+from flare_lab.relay import Relay
 from tests.system.deployment import free_port
 from tests.system.link_run import LinkRun, is_listening
 

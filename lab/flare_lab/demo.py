@@ -14,8 +14,8 @@ from typing import IO
 
 from flare_common.errors import FlareError
 from flare_common.units import format_size
-from flare_lab.counter import counting
 from flare_lab.digits import HELD_OUT, write_digits
+from flare_lab.relay import Relay
 from flare_server.fleet import Fleet
 from flare_server.journal import Journal, journal_path
 
@@ -35,7 +35,7 @@ def run_demo(folder: Path | None, rounds: int, stop: threading.Event) -> None:
         invite = scratch / "invite"
         invite.write_text(Fleet(scratch / "fleet").invite(DEVICES))
         port = _free_port()
-        counter = stack.enter_context(counting(port))
+        counter = stack.enter_context(Relay(port))
         log = stack.enter_context((scratch / "devices.log").open("w+"))
         processes: list[subprocess.Popen[bytes]] = []
         stack.callback(_end, processes)

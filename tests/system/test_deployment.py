@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from flare_lab.counter import counting
 from flare_lab.digits import write_digits
+from flare_lab.relay import Relay
 from tests.system.deployment import BIN, Deployment, records, same_weights, wait_until
 
 
@@ -28,7 +28,7 @@ def test_a_run_whose_server_is_killed_ends_like_its_simulation_on_every_device(t
         for killed_after in (10, 35, None):
             server = fleet.server(*settings, "--min-devices", 2, "--every", "30ms")
             if killed_after:
-                wait_until(lambda rounds=killed_after: len(fleet.records()) >= rounds)
+                fleet.wait_for_round(killed_after)
                 server.kill()
                 server.wait()
         assert [process.wait(120) for process in (server, *devices)] == [0, 0, 0]
@@ -43,7 +43,7 @@ def test_a_device_that_is_stopped_cleanly_loses_nothing(tmp_path):
     with Deployment(tmp_path) as fleet:
         server = fleet.server(*settings, "--set", "min_updates=2", "--every", "30ms")
         devices = [fleet.device(index, 2) for index in range(2)]
-        wait_until(lambda: len(fleet.records()) >= 10)
+        fleet.wait_for_round(10)
         devices[0].terminate()
         assert devices[0].wait(60) == 0
         fleet.invite.unlink()  # An enrolled device needs it no more.
@@ -75,7 +75,7 @@ def test_a_round_costs_under_600_socket_bytes_start_up_included(tmp_path):
     wide = ["--set", "task.width=4000", "--set", "steps=1"]
     with Deployment(tmp_path) as fleet:
         server = fleet.server("--rounds", 300, *wide, "--min-devices", 3)
-        with counting(int(fleet.address.rpartition(":")[2])) as counter:
+        with Relay(fleet.server_port) as counter:
             devices = [fleet.device(i, 3, address=f"127.0.0.1:{counter.port}") for i in range(3)]
             assert [process.wait(200) for process in (server, *devices)] == [0] * 4
         payload = sum(line["up_bytes"] + line["down_bytes"] for line in fleet.records())
