@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PEERS := .venv-nvflare
 WIRE := common/flare_common/wire
 
 # Without cached bytecode, every process that imports torch starts seconds later.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-flower test-examples test-browser lint proto testbed
+.PHONY: demo test test-flower test-examples test-browser lint proto testbed bench peers
 
 demo: $(READY)
 	$(BIN)/flare-lab demo
@@ -31,6 +32,21 @@ test-flower: $(READY)
 	$(BIN)/uv pip install -q -p .venv -c constraints.txt -e '.[dev,ray]'
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -q -n 2 tests/flower_runtime'
 
+# DATA is the folder that holds MNIST/. Run it on an idle machine.
+# TEXT=FILE adds distilgpt2's memory, which needs the extra `examples`.
+bench: peers
+	@test -d "$(DATA)" || { echo "Name the folder that holds MNIST/: make bench DATA=DIR"; exit 2; }
+	$(BIN)/python -m benchmarks.peers --data "$(DATA)"
+	$(BIN)/python -m benchmarks.device_cost $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python -m benchmarks.bookkeeping --huge
+	$(BIN)/python -m benchmarks.fleet_scale
+	$(BIN)/python -m benchmarks.codec --data "$(DATA)"
+	$(BIN)/python -m benchmarks.operations
+	$(BIN)/python -m benchmarks.status_page
+	$(BIN)/python -m benchmarks.long_run
+
+peers: $(PEERS)/.ready
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,4 +59,9 @@ proto: $(READY)
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install -q uv -c constraints.txt; }
 	$(BIN)/uv pip install -q -p .venv -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(PEERS)/.ready: $(READY)
+	$(BIN)/uv venv -q --allow-existing -p $(BIN)/python $(PEERS)
+	$(BIN)/uv pip install -q -p $(PEERS) -c constraints.txt -e . --group peers
 	touch $@

@@ -1,0 +1,1 @@
+"""What runs in nvflare's own environment."""
