@@ -20,24 +20,23 @@ from itertools import pairwise
 from pathlib import Path
 
 from flare_common.link import TIMING, Timing
-from tests.system.link_run import LinkRun
+from tests.system.deployment import Deployment, wait_until
 from tests.system.namespaces import SERVER_ADDRESS, long_haul
 
 SPEED = 30
 FAST = Timing(heartbeat=TIMING.heartbeat / SPEED, patience=4, probe=1, lead=3)
 EVERY = 1800 // SPEED
 ROUNDS_A_MONTH = 30 * 48
-ADDRESS = f"{SERVER_ADDRESS}:9092"
 
 
 @contextmanager
 def deployment(data, timing, *settings):
     with tempfile.TemporaryDirectory() as folder, long_haul(Path(folder), 100) as ends:
         server, device, path = ends
-        run = LinkRun(folder, data, timing)
-        with run.running(run.server(ADDRESS, *settings), "server", server):
-            run.wait(lambda: ":9092" in server.run("ss", "-ltn"), 120)
-            yield run, server, device, path
+        with Deployment(Path(folder), "mnist-cnn", host=SERVER_ADDRESS, timing=timing) as fleet:
+            fleet.server("--data", data, *settings, namespace=server)
+            wait_until(lambda: f":{fleet.server_port}" in server.run("ss", "-ltn"))
+            yield fleet, server, device, path
 
 
 def forget_after(path, seconds):
@@ -60,33 +59,37 @@ def forget_after(path, seconds):
 def paced(data, rounds, nat_minutes):
     """The bytes of each round after the first, and what those rounds carried."""
     settings = "--every", f"{EVERY}s", "--min-devices", 3
-    with deployment(data, FAST, *settings) as (run, server, device, path):
-        with run.company(ADDRESS, server), run.running(run.device(ADDRESS), "device", device):
-            marks = []
-            for number in range(1, rounds + 2):
-                run.wait_for_round(number, 600)
-                if number == 1 and nat_minutes:
-                    forget_after(path, nat_minutes * 60 / SPEED)
-                time.sleep(1)
-                marks.append(device.ip_bytes())
-        missed = sum(3 - row["devices"] for row in run.rounds())
-        remark = f"{run.payload()}, {missed} updates missed"
+    with deployment(data, FAST, *settings) as (fleet, server, device, path):
+        # One device alone would not fill the downlink's budget.
+        for index, namespace in enumerate((device, server, server)):
+            fleet.device(index, 10, "--data", data, namespace=namespace)
+        marks = []
+        for number in range(1, rounds + 2):
+            fleet.wait_for_round(number, 600)
+            if number == 1 and nat_minutes:
+                forget_after(path, nat_minutes * 60 / SPEED)
+            time.sleep(1)
+            marks.append(device.ip_bytes())
+        missed = sum(3 - row["devices"] for row in fleet.records())
+        remark = f"{fleet.payload()}, {missed} updates missed"
         return [after - before for before, after in pairwise(marks)], remark
 
 
 def waiting(data):
     """A first join, a device's restart and an idle hour, while the server waits for a second."""
-    with deployment(data, FAST, "--min-devices", "2") as (run, _, device, _):
+    with deployment(data, FAST, "--min-devices", "2") as (fleet, _, device, _):
         joins = []
-        for start in ("first", "second"):
+        for starts in (1, 2):
             before = device.ip_bytes()
-            with run.running(run.device(ADDRESS), start, device):
-                run.wait(lambda name=start: "Connected" in run.log(name), 120)
-                time.sleep(30)
-                joined = device.ip_bytes()
-                time.sleep(2 * 3600 / SPEED)
-                hour = (device.ip_bytes() - joined) / 2
-                joins.append(joined - before - hour * 30 * SPEED / 3600)
+            process = fleet.device(0, 10, "--data", data, namespace=device)
+            wait_until(lambda starts=starts: fleet.log("device-0").count("Connected") >= starts)
+            time.sleep(30)
+            joined = device.ip_bytes()
+            time.sleep(2 * 3600 / SPEED)
+            hour = (device.ip_bytes() - joined) / 2
+            joins.append(joined - before - hour * 30 * SPEED / 3600)
+            process.kill()
+            process.wait()
         return *joins, hour
 
 

@@ -15,37 +15,38 @@ from pathlib import Path
 
 from flare_common.link import TIMING
 from flare_lab.relay import Relay
-from tests.system.deployment import free_port
-from tests.system.link_run import LinkRun, is_listening
+from tests.system.deployment import Deployment, wait_until
 
 
 @contextmanager
 def relayed(data, *settings):
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder, Relay(port) as relay:
-        run = LinkRun(folder, data)
-        with run.running(run.server(f"127.0.0.1:{port}", *settings), "server"):
-            run.wait(lambda: is_listening(port), 120)
-            with run.running(run.device(f"127.0.0.1:{relay.port}"), "device") as device:
-                yield run, relay, device
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Deployment(Path(folder), "mnist-cnn") as fleet,
+        Relay(fleet.server_port) as relay,
+    ):
+        fleet.server("--data", data, *settings)
+        wait_until(fleet.listening)
+        yield fleet, relay, fleet.device(0, 10, "--data", data, address=f"127.0.0.1:{relay.port}")
 
 
 def training(data, rounds):
     settings = ["--every", "3s", "--rounds", rounds, "--min-devices", 3]
     settings += ["--set", "deadline=120s"]  # A missed round would flatter the figure.
-    with relayed(data, *settings) as (run, relay, device), run.company(f"127.0.0.1:{relay.target}"):
-        run.wait(lambda: device.poll() is not None, 300 + 6 * rounds)
-        assert device.returncode == 0, run.log("device")
-        assert all(row["devices"] == 3 for row in run.rounds()), "a device missed a round"
+    with relayed(data, *settings) as (fleet, relay, device):
+        for index in (1, 2):  # One device alone would not fill the downlink's budget.
+            fleet.device(index, 10, "--data", data)
+        assert device.wait(300 + 6 * rounds) == 0
+        assert all(row["devices"] == 3 for row in fleet.records()), "a device missed a round"
         return (
             f"{relay.total / rounds:.1f} B a round ({relay.up / rounds:.1f} up, "
-            f"{relay.down / rounds:.1f} down), start-up included; {run.payload()}"
+            f"{relay.down / rounds:.1f} down), start-up included; {fleet.payload()}"
         )
 
 
 def heartbeats(data, count=3):
-    with relayed(data, "--min-devices", 2) as (run, relay, _):
-        run.wait(lambda: relay.total, 120)
+    with relayed(data, "--min-devices", 2) as (_, relay, _):
+        wait_until(lambda: relay.total)
         time.sleep(TIMING.heartbeat / 2)
         before = relay.total
         time.sleep(count * TIMING.heartbeat)
