@@ -19,10 +19,11 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from flare_client.responder import Answer
 from flare_common.errors import FlareError
 from flare_common.link import TIMING, Timing
+from flare_lab.relay import Relay
 from flare_server.fleet import Fleet
 from flare_server.gateway import Gateway
 from flare_server.transport import Joined, Left, Received
-from tests.link_rig import WAIT, Device, Events, Relay, eventually
+from tests.link_rig import WAIT, Device, Events, eventually
 
 QUICK = Timing(heartbeat=0.3, patience=1.5, probe=1, lead=0.5)
 
@@ -286,3 +287,12 @@ def test_the_connection_imports_nothing_heavy():
         "import sys, flare_client.connection; print({'torch', 'flwr', 'grpc'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("stay", [False, True])
+def test_a_device_with_no_server_says_that_the_run_may_be_over(rig, caplog, stay):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with Device(reserved.getsockname()[1], rig.folder / "d", rig.invite, stay=stay):
+            eventually(lambda: "No link" in caplog.text)
+    assert ("exits when its run is complete" in caplog.text) != stay
