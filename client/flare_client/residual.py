@@ -56,6 +56,7 @@ class Residual:
             layout=weights.layout,
             settings=settings,
             memory=self.memory,
+            moved=replica.moved,
         )
         # Step 1: from w = g, train with the pull towards g + a.
         weights.load(local.g)

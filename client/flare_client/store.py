@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flare_client.participation import Participation
 from flare_client.residual import Update
+from flare_common import codec
 from flare_common.brief import layout_in, read_digests
 from flare_common.digest import block_digest
 from flare_common.files import replacing
@@ -47,6 +48,8 @@ class Store:
             "residual": residual.values,
             "pending": _from_bytes(pending.pop("payload", b"")),
         } | {f"memory.{name}": tensor for name, tensor in residual.memory.items()}
+        if moved := run.replica.moved:
+            tensors["moved"] = _from_bytes(codec.encode_floats(moved, run.layout.size))
         facts: dict[str, Any] = {
             "round": run.replica.round,
             "whole": run.whole,
@@ -84,6 +87,8 @@ class Store:
         file.read_into("residual", residual.values)
         payload, facts = _to_bytes(file.read("pending")), file.facts
         run.replica = Replica(run.learner.weights, run.replica.values, facts["round"])
+        if "moved" in file:
+            run.replica.moved = codec.decode(_to_bytes(file.read("moved")), run.layout.size)
         run.whole = facts["whole"]
         residual.counted, residual.trained = facts["counted"], facts["trained"]
         residual.pending = Update(payload=payload, **facts["pending"]) if facts["pending"] else None

@@ -1,7 +1,6 @@
 """The largest magnitudes of a long vector, found without sorting it or copying it."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,14 +10,7 @@ from torch import Tensor
 from flare_common.entries import Indices, Values
 
 GROUP = 256
-CACHE_CHUNK = 1 << 16
-
-
-class Weighting(NamedTuple):
-    """A weight for each tensor of the vector, and where each tensor ends."""
-
-    weights: Values
-    ends: Indices
+CACHE_CHUNK = 1 << 17
 
 
 def chunk_size(values: Tensor) -> int:
@@ -31,24 +23,50 @@ def chunks(values: Tensor) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(values), step))
 
 
-def add_difference(a: Tensor, keep: float, w: Tensor, g: Tensor) -> Values:
-    """`a = keep · a + (w − g)`. Returns the largest magnitude in each `GROUP` neighbours of it.
+def add_difference(
+    a: Tensor, keep: float, w: Tensor, g: Tensor, sums: Tensor | None = None
+) -> Values:
+    """`a = keep · a + (w − g)`. Returns the group maxima of that, and reads memory only once.
 
-    The maxima are taken while each chunk is still in the cache, so memory is read only once.
+    `sums` receives each group's sum of magnitudes.
     """
-    step, size = chunk_size(a), a.numel()
-    scratch = w.new_empty(min(step, size + -size % GROUP))
-    rows, maxima = scratch.view(-1, GROUP), w.new_empty(-(-size // GROUP))
-    pieces = zip(*(x.split(step) for x in (a, w, g)), maxima.split(step // GROUP), strict=True)
-    for a_part, w_part, g_part, maxima_part in pieces:
-        if (length := a_part.numel()) < step:
-            rows = rows[: maxima_part.numel()]
+
+    def changed(scratch: Tensor, a_part: Tensor, w_part: Tensor, g_part: Tensor) -> Tensor:
+        torch.sub(w_part, g_part, out=scratch)
+        return torch.add(scratch, a_part, alpha=keep, out=a_part).to(w.dtype)
+
+    return _scan(changed, (a, w, g), sums)
+
+
+def group_maxima(values: Tensor) -> Values:
+    """The largest magnitude in each `GROUP` neighbours."""
+    return _scan(lambda scratch, part: part, (values,))
+
+
+def group_count(size: int) -> int:
+    return -(-size // GROUP)
+
+
+def _scan(
+    produce: Callable[..., Tensor], vectors: Sequence[Tensor], sums: Tensor | None = None
+) -> Values:
+    """Group maxima of the chunks that `produce` gives, taken while each is still in the cache."""
+    widest = max(vectors, key=Tensor.element_size)
+    step, groups = chunk_size(widest), group_count(len(widest))
+    scratch = widest.new_empty(min(step, groups * GROUP))
+    rows, maxima = scratch.view(-1, GROUP), widest.new_empty(groups)
+    outputs = (x.split(step // GROUP) for x in (maxima, maxima if sums is None else sums))
+    for maxima_part, sums_part, *parts in zip(
+        *outputs, *(x.split(step) for x in vectors), strict=True
+    ):
+        if (length := len(parts[0])) < step:
+            rows = rows[: len(maxima_part)]
             rows[-1] = 0
             scratch = scratch[:length]
-        torch.sub(w_part, g_part, out=scratch)
-        torch.add(scratch, a_part, alpha=keep, out=a_part)
-        torch.abs(a_part if a.dtype == w.dtype else a_part.to(w.dtype), out=scratch)
+        torch.abs(produce(scratch, *parts), out=scratch)
         torch.amax(rows, 1, out=maxima_part)
+        if sums is not None:
+            torch.sum(rows, 1, out=sums_part)
     return maxima.float().cpu().numpy()
 
 
@@ -66,31 +84,41 @@ def members(values: Tensor, groups: Indices) -> Values:
 
 
 def largest(
-    values: Tensor, maxima: Values, count: int, weighting: Weighting | None = None
+    values: Tensor, maxima: Values, count: int, weights: Values | None = None
 ) -> tuple[Indices, Values]:
-    """The `count` entries of largest weighted magnitude, largest first, leaving out zeros.
+    """The `count` entries of largest magnitude, largest first, leaving out zeros.
 
-    They lie in the `count` groups with the largest maxima, so only those are read, along with
-    the groups in which a tensor ends.
+    They lie in the `count` groups with the largest maxima, so only those are read. `weights`
+    multiplies the magnitudes of each group.
     """
-    weights, ends = weighting or (np.ones(1, np.float32), np.array([values.numel()]))
-    firsts = -(-ends // GROUP)
-    group_weights = np.repeat(weights, np.diff(firsts, prepend=0))
-    mixed = ends[ends % GROUP != 0] // GROUP
-    merits = maxima * group_weights
-    merits[mixed] = 0
-    chosen, floor = _top(merits, count)
-    chosen[mixed], group_weights[mixed] = True, weights.max()
+    chosen, floor = _top(maxima if weights is None else maxima * weights, count)
     groups = np.flatnonzero(chosen)
     rows = members(values, groups)
-    bounds = np.abs(rows)
-    bounds *= group_weights[groups, None]
-    found = np.flatnonzero(bounds >= floor if floor else bounds > 0)
-    indices, found_values = groups[found // GROUP] * GROUP + found % GROUP, rows.ravel()[found]
-    merits = np.abs(found_values) * weights[np.searchsorted(ends, indices, side="right")]
+    merits = np.abs(rows)
+    if weights is not None:
+        merits *= weights[groups, None]
+    found = np.flatnonzero(merits >= floor if floor else merits > 0)
+    best = found[_ranked(merits.ravel()[found], count)]
+    return groups[best // GROUP] * GROUP + best % GROUP, rows.ravel()[best]
+
+
+def largest_within(
+    span: slice, values: Tensor, maxima: Values, count: int
+) -> tuple[Indices, Values]:
+    """`largest` for a part of the vector, which may start and end inside a group."""
+    start = min(group_count(span.start) * GROUP, span.stop)
+    stop = max(span.stop // GROUP * GROUP, start)
+    inner, found = largest(values[start:stop], maxima[start // GROUP : stop // GROUP], count)
+    edges = torch.cat([values[span.start : start], values[stop : span.stop]]).cpu().numpy()
+    indices = np.r_[span.start : start, stop : span.stop, start + inner]
+    found = np.concatenate([edges, found])
+    best = _ranked(np.abs(found), count)
+    return indices[best], found[best]
+
+
+def _ranked(merits: Values, count: int) -> Indices:
     best = np.flatnonzero(_top(merits, count)[0])
-    best = best[np.argsort(-merits[best], kind="stable")]
-    return indices[best], found_values[best]
+    return best[np.argsort(-merits[best], kind="stable")]
 
 
 def _top(merits: Values, count: int) -> tuple[NDArray[np.bool_], np.float32]:

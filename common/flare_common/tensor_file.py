@@ -54,6 +54,9 @@ class TensorFile:
         self.facts: dict[str, Any] = header["facts"]
         self._checksums = header["checksums"]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._checksums
+
     def read(self, name: str) -> Tensor:
         with self._opened() as file:
             tensor: Tensor = file.get_tensor(name).clone()

@@ -38,7 +38,8 @@ class Snapshots:
             try:
                 file = TensorFile(self._path(round))
                 for name, tensor in blank(round).items():
-                    file.read_into(name, tensor)
+                    if name in file:  # State that a later release added starts blank.
+                        file.read_into(name, tensor)
                 return round
             except DamagedFileError as error:
                 log.warning("%s", error)

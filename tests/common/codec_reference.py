@@ -56,35 +56,37 @@ def read_indices(bits, count, size):
 
 
 def reference_decode(payload, size):
-    """The indices (None when dense) and the values' bit patterns."""
+    """The indices (None when dense), the values' bit patterns and the slope."""
     if not payload:
-        return [], []
+        return [], [], None
     bits = Bits(payload)
     kind = bits.read(3)
-    require(kind in (1, 2, 3))
-    indices, count = None, size
+    require(kind in (1, 2, 3, 4))
+    indices, count, slope = None, size, None
     if kind != 1:
         width = 6
         while not bits.read(1):
             width += 1
         count = 2**width + bits.read(width) - 63
         require(count <= min(size, 8 * len(payload)))
-        if kind == 3:
+        if kind >= 3:
             magnitude = bits.read(15)
             require(magnitude > 0)
+            if kind == 4:
+                slope = bits.read(7) / 64 - 1
             patterns = [bits.read(1) << 31 | magnitude << 16 for _ in range(count)]
         indices = read_indices(bits, count, size)
     bits.pad()
-    if kind != 3:
+    if kind < 3:
         patterns = [bits.read(32) for _ in range(count)]
     require(bits.position == 8 * len(payload))
     require(all(math.isfinite(struct.unpack("f", struct.pack("I", p))[0]) for p in patterns))
-    return indices, patterns
+    return indices, patterns, slope
 
 
 def plain(entries):
     indices = None if entries.indices is None else entries.indices.tolist()
-    return indices, entries.values.view("uint32").tolist()
+    return indices, entries.values.view("uint32").tolist(), entries.slope
 
 
 def check_against_reference(payloads, size):
@@ -92,12 +94,12 @@ def check_against_reference(payloads, size):
     accepted = 0
     for payload, result in zip(payloads, decode_many(payloads, size), strict=True):
         try:
-            indices, patterns = reference_decode(payload, size)
+            indices, patterns, slope = reference_decode(payload, size)
         except Refused:
             assert isinstance(result, PayloadError), payload.hex()
             continue
         assert not isinstance(result, PayloadError), payload.hex()
-        assert plain(result) == (indices, patterns), payload.hex()
+        assert plain(result) == (indices, patterns, slope), payload.hex()
         if indices:
             assert indices == sorted(set(indices)) and indices[0] >= 0 and indices[-1] < size
         accepted += 1

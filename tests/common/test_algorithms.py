@@ -13,7 +13,7 @@ from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound
 from flare_common.algorithms.compressors import add
 from flare_common.layout import Layout, Role, TensorSpec
-from flare_common.selection import CACHE_CHUNK, GROUP, Weighting, add_difference, largest
+from flare_common.selection import CACHE_CHUNK, GROUP, add_difference, group_maxima, largest
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
 from tests.plain_flare import plain_round
@@ -102,12 +102,14 @@ def test_selection_is_exact_with_ties_zeros_and_weights(size, count, levels, see
     draw = np.random.default_rng(seed)
     w, g, a = torch.from_numpy(draw.integers(-levels, levels + 1, (3, size)).astype(np.float32))
     values = (0.5 * a + (w - g)).numpy()
-    maxima = add_difference(a, 0.5, w, g)
+    sums = torch.empty(-(-size // GROUP))
+    maxima = add_difference(a, 0.5, w, g, sums)
+    assert np.array_equal(maxima, group_maxima(a))
+    assert np.allclose(sums, np.add.reduceat(np.abs(values), np.arange(0, size, GROUP)))
     assert np.array_equal(a.numpy(), values)
-    ends = np.sort([*draw.integers(0, size + 1, draw.integers(5)), size])
-    weights = draw.choice(np.float32([0, 0.25, 1, 8]), len(ends))
-    merits = np.abs(values) * np.repeat(weights, np.diff(ends, prepend=0))
-    indices, found = largest(a, maxima, count, Weighting(weights, ends))
+    weights = draw.choice(np.float32([0, 0.25, 1, 8]), len(maxima))
+    merits = np.abs(values) * np.repeat(weights, GROUP)[:size]
+    indices, found = largest(a, maxima, count, weights)
     expected = np.sort(merits)[::-1][:count]
     assert np.array_equal(merits[indices], expected[expected > 0])
     assert np.array_equal(values[indices], found)

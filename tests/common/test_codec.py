@@ -159,7 +159,7 @@ def test_nothing_is_the_empty_payload():
     nothing = entries([], [])
     assert encode_floats(nothing, CNN) == b""
     assert encode_signs(nothing.indices, nothing.values, CNN, 100)[0] == b""
-    assert plain(decode(b"", CNN)) == ([], [])
+    assert plain(decode(b"", CNN)) == ([], [], None)
     assert floats_limit(0, CNN) == 0
 
 
@@ -232,3 +232,13 @@ def test_the_densest_payload_takes_memory_in_proportion_to_its_length():
         assert tracemalloc.get_traced_memory()[1] < 512 * len(payload)
     finally:
         tracemalloc.stop()
+
+
+@seeded
+@given(candidates(), st.floats(-1, 1), st.integers(9, 100))
+def test_a_slope_travels_inside_the_budget(case, slope, budget):
+    size, indices, values = case
+    payload, sent = encode_signs(indices, values, size, budget, slope=slope)
+    assert 0 < len(payload) <= budget
+    assert reference_decode(payload, size) == plain(decode(payload, size)) == plain(sent)
+    assert sent.slope == pytest.approx(slope, abs=1 / 64)

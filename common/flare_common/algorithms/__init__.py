@@ -11,8 +11,9 @@ from flare_common.algorithms.compressors import (
     TopPerTensor,
 )
 from flare_common.algorithms.guides import PaperPull, Proximal
-from flare_common.algorithms.recipe_device import Pull, SignsInBudget, StepLimit, WarmAdam
+from flare_common.algorithms.recipe_guides import NoteSquares, Pull, Slope, StepLimit, WarmAdam
 from flare_common.algorithms.recipe_server import CappedDelta
+from flare_common.algorithms.recipe_update import SignsInBudget
 from flare_common.errors import FlareError, suggestion
 from flare_common.settings import TrainingSettings
 
@@ -32,7 +33,7 @@ BUILT_IN = {
     "flare": Algorithm(
         SignsInBudget,
         CappedDelta,
-        guides=(WarmAdam, StepLimit, Pull),
+        guides=(Slope, WarmAdam, NoteSquares, StepLimit, Pull),
         weighs_by_examples=True,
         norm_limit=5.0,
     ),

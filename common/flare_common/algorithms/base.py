@@ -21,7 +21,7 @@ class LocalRound:
 
     k: int
     w: Tensor
-    """The local weights, which start at `g`."""
+    """The local weights, which start at `g`. The compressor may overwrite them."""
     g: Tensor
     """The global weights: the device's replica."""
     a: Tensor
@@ -36,6 +36,12 @@ class LocalRound:
     """Flat tensors that the device keeps from round to round, and saves with its residual."""
     lent: float = 0.0
     """The share of `a` that a guide has added to `w`, which is no part of the round's change."""
+    moved: Entries | None = None
+    """A sample of the delta that led to `g`."""
+    slope: float | None = None
+    """What a guide has measured for the update's `Entries.slope`."""
+    squares: dict[int, Tensor] = field(default_factory=dict)
+    """An adaptive optimiser's mean square gradients, flat, by place in the layout."""
 
     def flat_gradient(self, tensor: int) -> Tensor:
         """A view of one tensor's gradient, to add a regulariser's to."""

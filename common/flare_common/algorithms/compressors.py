@@ -8,9 +8,9 @@ from torch import Tensor
 
 from flare_common import codec
 from flare_common.algorithms.base import Compressor, LocalRound
-from flare_common.entries import Entries, Indices, Values
+from flare_common.entries import Entries, Values
 from flare_common.layout import Layout
-from flare_common.selection import GROUP, Weighting, add_difference, largest
+from flare_common.selection import add_difference, largest_within
 
 
 def add(a: Tensor, entries: Entries, sign: int = 1) -> None:
@@ -32,26 +32,13 @@ def largest_per_tensor(
     """The `round(R·n) + 1` entries of largest magnitude from each tensor of n weights."""
     counts = counts_per_tensor(layout, density)
     found = [
-        _largest_within(span, values, maxima, count)
+        largest_within(span, values, maxima, count)
         for span, count in zip(layout.spans, counts, strict=True)
         if count
     ]
     indices, chosen = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(indices)
     return Entries(indices[order], chosen[order])
-
-
-def _largest_within(
-    span: slice, values: Tensor, maxima: Values, count: int
-) -> tuple[Indices, Values]:
-    """Looks only at the groups that the span touches, and gives its neighbours there no weight."""
-    groups = slice(span.start // GROUP, -(-span.stop // GROUP))
-    start = groups.start * GROUP
-    near = values[start : groups.stop * GROUP]
-    ends = np.array([span.start - start, span.stop - start, len(near)])
-    only_span = Weighting(np.array([0, 1, 0], dtype=np.float32), ends)
-    indices, found = largest(near, maxima[groups], count, only_span)
-    return start + indices, found
 
 
 class Dense(Compressor):
@@ -81,14 +68,13 @@ class ErrorCorrection(Compressor):
 
     def compress(self, local: LocalRound) -> bytes:
         keep = self.decay**local.rounds_since - local.lent
-        maxima = add_difference(local.a, keep, local.w, local.g)
-        payload, sent = self.select(local, maxima)
+        payload, sent = self.accumulate_and_select(local, keep)
         add(local.a, sent, -1)
         return payload
 
     @abstractmethod
-    def select(self, local: LocalRound, maxima: Values) -> tuple[bytes, Entries]:
-        """The update, and what the server will decode it to."""
+    def accumulate_and_select(self, local: LocalRound, keep: float) -> tuple[bytes, Entries]:
+        """`a = keep · a + (w − g)`. Returns the update, and what the server will decode it to."""
 
     def take_back(self, a: Tensor, update: Entries) -> None:
         add(a, update)
@@ -112,8 +98,8 @@ class AtDensity(Compressor):
 class TopPerTensor(AtDensity, ErrorCorrection):
     """The paper's update: each tensor's largest entries, as float32."""
 
-    def select(self, local: LocalRound, maxima: Values) -> tuple[bytes, Entries]:
-        return self.encode_largest(local.a, maxima)
+    def accumulate_and_select(self, local: LocalRound, keep: float) -> tuple[bytes, Entries]:
+        return self.encode_largest(local.a, add_difference(local.a, keep, local.w, local.g))
 
 
 class EstimateCorrection(AtDensity):

@@ -9,9 +9,13 @@ from flare_common import codec
 SAMPLES = 2048
 
 
+def sample(values: Tensor) -> Tensor:
+    return values[:: len(values) // SAMPLES | 1]
+
+
 def weight_scale(g: Tensor) -> float:
     """1 for any usual network, and more where the weights are large, as a regression's may be."""
-    return max(1.0, float(g[:: len(g) // SAMPLES | 1].square().mean().sqrt()))
+    return max(1.0, float(sample(g).square().mean().sqrt()))
 
 
 def entries_worth_sending(size: int, budget: int, multiple: int = 1) -> int:

@@ -1,5 +1,6 @@
 """The server's half of `flare`. docs/algorithm.md says what each part adds."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,13 +13,15 @@ from flare_common.algorithms.base import Aggregator, ServerRound, WeightedUpdate
 from flare_common.algorithms.recipe_scales import entries_worth_sending, weight_scale
 from flare_common.entries import Indices, Values
 from flare_common.layout import Layout
-from flare_common.selection import GROUP, largest, members
+from flare_common.selection import GROUP, group_count, largest, members
 from flare_common.settings import TrainingSettings
 
 LONE_GAIN = 5.0
 DECAY = 0.98
 RESCALE_EVERY = 500
-STRIDE = 3.0
+FIRST_STRETCH = 3.0
+MOST_STRETCH = 100.0
+OVERSHOOT = 0.2
 MOST_HALVINGS = 4
 
 
@@ -39,10 +42,14 @@ class CappedDelta(Aggregator):
         super().__init__(layout, settings)
         self.residual = np.zeros(layout.size, dtype=np.float32)
         """Held over `scale`, so that decay touches one number."""
-        self.maxima = np.zeros(-(-layout.size // GROUP), dtype=np.float32)
+        self.maxima = np.zeros(group_count(layout.size), dtype=np.float32)
         self.swings = np.zeros(layout.size, dtype=np.int8)
         """The sign of each coordinate's last move, times one more than its halvings."""
-        self.state = {"residual": self.residual, "maxima": self.maxima, "swings": self.swings}
+        self.stretch = np.array([FIRST_STRETCH])
+        """The stride over the mean magnitude of the entries sent."""
+        self.state = {
+            name: getattr(self, name) for name in ("residual", "maxima", "swings", "stretch")
+        }
 
     def aggregate(self, updates: Sequence[WeightedUpdate], server: ServerRound) -> bytes:
         scale = self._decay(server.k)
@@ -55,14 +62,31 @@ class CappedDelta(Aggregator):
         count = entries_worth_sending(size, budget, multiple=2)
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
         longest = ceiling(server.k) * weight_scale(server.g)
+        stretch = self._stretch_for(updates, server.k)
         delta, sent = codec.encode_signs(
-            indices, values, size, budget, lambda mean: min(STRIDE * mean * scale, longest)
+            indices, values, size, budget, lambda mean: min(stretch * mean * scale, longest)
         )
         if sent.indices is not None and len(sent):
-            signs = np.sign(sent.values)
-            self._add(sent.indices, -signs * np.abs(values[: len(sent)]).mean())
+            signs, mean = np.sign(sent.values), np.abs(values[: len(sent)]).mean()
+            self._add(sent.indices, -signs * mean)
             self._note_swings(sent.indices, signs)
+            # Past the ceiling, more stretch would only have to be unlearnt later.
+            self.stretch[0] = min(stretch, longest / (float(mean) * scale))
         return delta
+
+    def _stretch_for(self, updates: Sequence[WeightedUpdate], round: int) -> float:
+        """Longer if the devices find that the last delta fell short, and shorter if not.
+
+        The best stride goes a little too far. One device's slope is mostly its own noise, the more
+        so when the delta came from many, so the target shrinks with their number.
+        """
+        slopes = [(u.entries.slope, u.weight) for u in updates if u.entries.slope is not None]
+        stretch = float(self.stretch[0])
+        if slopes:
+            values, weights = zip(*slopes, strict=True)
+            error = np.average(values, weights=weights) + OVERSHOOT / math.sqrt(len(updates))
+            stretch *= math.exp(max(0.3, 3 / math.sqrt(round)) * error)
+        return min(max(stretch, 1.0), MOST_STRETCH)
 
     def _decay(self, round: int) -> float:
         if not (since := round % RESCALE_EVERY):

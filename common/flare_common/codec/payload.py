@@ -11,12 +11,15 @@ from flare_common.entries import Entries, Indices, Values
 
 MAX_SIZE = 1 << (bits.MAX_WIDTH + 1)
 
-_DENSE, _FLOATS, _SIGNS = 1, 2, 3
+_DENSE, _FLOATS, _SIGNS, _SIGNS_AND_SLOPE = 1, 2, 3, 4
 _KIND_BITS = 3
 _COUNT_ORDER = 6
 _HEADER_BYTES = 9  # enough for the kind and a count of MAX_SIZE
 _MAGNITUDE_BITS = 15  # a bfloat16 without its sign
 _INFINITY = 0x7F80
+_SLOPE_BITS = 7
+_LEVEL = 1 << (_SLOPE_BITS - 1)
+_SHARED_BITS = {_SIGNS: _MAGNITUDE_BITS, _SIGNS_AND_SLOPE: _MAGNITUDE_BITS + _SLOPE_BITS}
 # How many times more entries than scattered ones clustering is allowed to fit in.
 _CLUSTERING = 3
 
@@ -55,13 +58,14 @@ def encode_signs(
     size: int,
     budget: int,
     magnitude_for: Callable[[float], float] = float,
+    slope: float | None = None,
 ) -> tuple[bytes, Entries]:
     """Encode as many leading candidates as fit `budget` bytes, as signs and their mean magnitude.
 
     Candidates come best first. Returns the payload and the entries that it decodes to.
     `magnitude_for` may put another magnitude in the mean's place.
     """
-    room = 8 * budget
+    room, kind = 8 * budget, _SIGNS if slope is None else _SIGNS_AND_SLOPE
     limit = min(len(indices), room)
     if limit < 1:
         return b"", _nothing()
@@ -72,7 +76,8 @@ def encode_signs(
     def cost(count: int) -> int:
         chosen = keys[:count] >> 1
         chosen.sort()
-        return _header_length(count) + _MAGNITUDE_BITS + count + interpolative.length(chosen, size)
+        fixed = _header_length(count) + _SHARED_BITS[kind]
+        return fixed + count + interpolative.length(chosen, size)
 
     # Past two thirds of the model, more entries take fewer bits: all may fit where fewer do not.
     guess = limit if 3 * limit > 2 * size else scattered_count(room, size)
@@ -81,12 +86,14 @@ def encode_signs(
     keys = np.sort(keys[:count])
     chosen, signs = keys >> 1, keys & 1
     mean = np.abs(values[:count]).sum(dtype=np.float64) / count
-    magnitude = np.array([_magnitude_field(magnitude_for(mean))])
+    magnitude = _magnitude_field(magnitude_for(mean))
+    shared = magnitude | _slope_field(slope) << _MAGNITUDE_BITS
     runs: list[bits.Run] = [
-        (magnitude, np.array([_MAGNITUDE_BITS])),
+        (np.array([shared]), np.array([_SHARED_BITS[kind]])),
         (signs, np.ones(count, np.bool_)),
     ]
-    return _pack(_SIGNS, runs, chosen, size), Entries(chosen, _signed(magnitude, signs))
+    sent = Entries(chosen, _signed(np.array([magnitude]), signs), _slope(kind, shared))
+    return _pack(kind, runs, chosen, size), sent
 
 
 def signs_capacity(size: int, budget: int) -> int:
@@ -154,14 +161,14 @@ def _pack(kind: int, values: list[bits.Run], indices: Indices, size: int) -> byt
 def _read_header(payload: bytes, size: int) -> tuple[int, int]:
     """The kind and count of a sparse payload, once it is known to be long enough for them."""
     rest, kind = divmod(int.from_bytes(payload[:_HEADER_BYTES], "little"), 1 << _KIND_BITS)
-    if kind not in (_FLOATS, _SIGNS):
+    if kind != _FLOATS and kind not in _SHARED_BITS:
         raise PayloadError("The payload is of an unknown kind.")
     if not rest:
         raise PayloadError("The payload has no count of entries.")
     unary = (rest & -rest).bit_length()
     top = 1 << (unary - 1 + _COUNT_ORDER)
     count = top + (rest >> unary) % top - (1 << _COUNT_ORDER) + 1
-    value_bits = 32 * count if kind == _FLOATS else _MAGNITUDE_BITS + count
+    value_bits = 32 * count if kind == _FLOATS else _SHARED_BITS[kind] + count
     if _header_length(count) + value_bits > 8 * len(payload):
         raise PayloadError(_CUT_SHORT)
     if count > size:
@@ -172,10 +179,13 @@ def _read_header(payload: bytes, size: int) -> tuple[int, int]:
 def _decode_group(
     payloads: list[bytes], kind: int, count: int, size: int
 ) -> list[Entries | PayloadError]:
-    streams = payloads if kind == _SIGNS else [payload[: -4 * count] for payload in payloads]
+    signs = kind != _FLOATS
+    streams = payloads if signs else [payload[: -4 * count] for payload in payloads]
     reader = bits.Reader(streams, skip=_header_length(count))
-    if kind == _SIGNS:
-        magnitudes = reader.read(np.full((len(payloads), 1), _MAGNITUDE_BITS))
+    if signs:
+        shared = reader.read(np.full((len(payloads), 1), _SHARED_BITS[kind]))
+        magnitudes = shared & (1 << _MAGNITUDE_BITS) - 1
+        slopes = [_slope(kind, field) for field in shared.ravel().tolist()]
         signed = _signed(magnitudes, reader.read(np.ones((len(payloads), count), np.bool_)))
         usable = ((magnitudes > 0) & (magnitudes < _INFINITY)).ravel().tolist()
     indices = interpolative.read(reader, count, size)
@@ -187,12 +197,13 @@ def _decode_group(
                 raise PayloadError(_CUT_SHORT)
             if unread >= 8 or streams[row][-1] >> (8 - unread):
                 raise PayloadError(_TRAILING)
-            if kind == _SIGNS and not usable[row]:
+            if not signs:
+                values = _floats(payloads[row], len(streams[row]), count)
+                results.append(Entries(indices[row], values))
+            elif usable[row]:
+                results.append(Entries(indices[row], signed[row], slopes[row]))
+            else:
                 raise PayloadError("The payload's magnitude is zero, infinite or NaN.")
-            values = (
-                signed[row] if kind == _SIGNS else _floats(payloads[row], len(streams[row]), count)
-            )
-            results.append(Entries(indices[row], values))
         except PayloadError as error:
             results.append(error.with_traceback(None))
     return results
@@ -213,6 +224,14 @@ def _magnitude_field(magnitude: float) -> int:
     if not np.isfinite(single):
         raise PayloadError(_NOT_FINITE)
     return min(max((int(single.view(np.uint32)) + 0x8000) >> 16, 1), _INFINITY - 1)
+
+
+def _slope_field(slope: float | None) -> int:
+    return 0 if slope is None else min(max(round((slope + 1) * _LEVEL), 0), 2 * _LEVEL - 1)
+
+
+def _slope(kind: int, shared: int) -> float | None:
+    return (shared >> _MAGNITUDE_BITS) / _LEVEL - 1 if kind == _SIGNS_AND_SLOPE else None
 
 
 def _signed(magnitudes: bits.Integers, signs: bits.Integers) -> Values:

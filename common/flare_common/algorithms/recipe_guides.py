@@ -1,27 +1,22 @@
-"""The device's half of `flare`. docs/algorithm.md says what each part adds."""
+"""How `flare` guides local training. docs/algorithm.md says what each part adds."""
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from flare_common import codec
 from flare_common.algorithms.base import Guide, LocalRound
-from flare_common.algorithms.compressors import ErrorCorrection
-from flare_common.algorithms.recipe_scales import entries_worth_sending, weight_scale
-from flare_common.entries import Entries, Values
-from flare_common.selection import Weighting, chunks, largest
+from flare_common.algorithms.recipe_scales import weight_scale
 
 DECAY = 0.995
 PULL = 0.2
 LONGEST_STEP = 0.2
-GRADIENT_MEMORY = 0.9
-GRADIENT_POWER = 0.3
-FLUSH_EVERY = 64
-NEGLIGIBLE = 1e-30
+SECOND_MOMENTS = {"exp_avg_sq", "square_avg", "sum"}
+"""Their names in the state of torch's Adam family, of RMSprop and of Adagrad."""
 
 
 class Pull(Guide):
@@ -39,10 +34,7 @@ class Pull(Guide):
 
 
 class StepLimit(Guide):
-    """Clips rate times gradient, which is the same for any scale of the loss.
-
-    It also keeps a running mean square of each tensor's gradient, for `SignsInBudget`.
-    """
+    """Clips rate times gradient, which is the same for any scale of the loss."""
 
     def __init__(self, local: LocalRound) -> None:
         super().__init__(local)
@@ -62,15 +54,9 @@ class StepLimit(Guide):
         squares[[*gradients]] = torch.stack([*map(_square_sum, gradients.values())]).tolist()
         rates = {at: float(group.get("lr") or 0) for at, group in self.groups.items()}
         length = math.sqrt(sum(squares[at] * rate**2 for at, rate in rates.items()))
-        if not math.isfinite(squares.sum()):
-            return  # The weights are about to show it.
-        if length > self.limit:
-            squares *= (self.limit / length) ** 2
+        if self.limit < length < math.inf:  # If it is not finite, the weights are about to show it.
             for gradient in gradients.values():
                 gradient.mul_(self.limit / length)
-        now = torch.from_numpy(squares / [max(1, spec.size) for spec in local.layout.trained])
-        before = local.memory.get("gradients", now)
-        local.memory["gradients"] = now.lerp(before, GRADIENT_MEMORY ** (1 / local.settings.steps))
 
 
 def _square_sum(gradient: Tensor) -> Tensor:
@@ -121,33 +107,47 @@ class WarmAdam(Guide):
                     self.local.memory[f"adam.{at}.step"] = state["step"].view(1)
 
 
-class SignsInBudget(ErrorCorrection):
-    """The whole model's weightiest entries that fit the uplink, as signs with one magnitude.
+class NoteSquares(Guide):
+    """Hands the compressor the second moments of an adaptive optimiser."""
 
-    An entry weighs more in a tensor whose gradients are large, since the loss gains more from it.
+    def __init__(self, local: LocalRound) -> None:
+        super().__init__(local)
+        self.optimizers: list[tuple[Optimizer, Mapping[Tensor, int]]] = []
+
+    def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
+        self.optimizers.append((optimizer, tensors))
+
+    def after_step(self, step: int) -> None:
+        for optimizer, tensors in self.optimizers:
+            for parameter, state in optimizer.state.items():
+                for name in SECOND_MOMENTS & state.keys():
+                    if parameter in tensors and state[name].shape == parameter.shape:
+                        self.local.squares[tensors[parameter]] = state[name].reshape(-1)
+
+
+class Slope(Guide):
+    """Measures whether the last delta fell short or went too far, for the server's stride.
+
+    Over the coordinates that it moved, this is the gradient's sum against the move over the sum of
+    the gradient's magnitudes.
     """
 
-    decay = DECAY
+    def __init__(self, local: LocalRound) -> None:
+        super().__init__(local)
+        self.fall = self.total = 0.0
 
-    @property
-    def limit(self) -> int:
-        assert self.settings.uplink is not None
-        return self.settings.uplink
-
-    def compress(self, local: LocalRound) -> bytes:
-        if local.k % FLUSH_EVERY < local.rounds_since:
-            # Decay ends in subnormal numbers, which some processors are very slow with.
-            for chunk in chunks(local.a):
-                local.a[chunk] = local.a[chunk].hardshrink(NEGLIGIBLE)
-        return super().compress(local)
-
-    def select(self, local: LocalRound, maxima: Values) -> tuple[bytes, Entries]:
-        size = self.layout.size
-        squares = local.memory["gradients"].numpy() if "gradients" in local.memory else None
-        weights = np.ones(len(self.layout.trained))
-        if squares is not None and squares.any():
-            weights = np.maximum(squares / squares.max(), 1e-12) ** (GRADIENT_POWER / 2)
-        count = entries_worth_sending(size, self.limit)
-        weighting = Weighting(weights.astype(np.float32), self.layout.ends)
-        ranked = largest(local.a, maxima, count, weighting)
-        return codec.encode_signs(*ranked, size, self.limit)
+    def before_step(self, step: int) -> None:
+        local, moved = self.local, self.local.moved
+        if step or not moved or moved.indices is None:
+            return
+        cuts, parts = np.searchsorted(moved.indices, local.layout.ends).tolist(), []
+        where, signs = torch.from_numpy(moved.indices), torch.from_numpy(np.sign(moved.values))
+        for at, (start, stop) in enumerate(pairwise([0, *cuts])):
+            if start < stop and (gradient := local.parameters[at].grad) is not None:
+                inside = (where[start:stop] - local.layout.spans[at].start).to(gradient.device)
+                parts.append(gradient.to_dense().take(inside).cpu() * signs[start:stop])
+        if parts:
+            along = torch.cat(parts).double()
+            self.fall -= float(along.sum())
+            self.total += float(along.abs().sum())
+        local.slope = self.fall / self.total if 0 < self.total < math.inf else None
