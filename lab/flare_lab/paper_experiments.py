@@ -30,7 +30,12 @@ class Experiment:
     cases: Mapping[str, Case] = field(default_factory=lambda: {"paper": Case()})
 
 
-SMALL_FC = {"rounds": 100, "task.width": 0.1, "task.test_examples": 2000}
+SMALL_FC = {
+    "rounds": 100,
+    "density": 0.00056,  # As many entries as the full model sends. Fewer leave it at chance.
+    "task.width": 0.1,
+    "task.test_examples": 2000,
+}
 SMALL_CNN = {"rounds": 60, "batch_size": 32, "task.width": 0.25, "task.test_examples": 2000}
 SMALL_VGG = {
     "rounds": 60,
