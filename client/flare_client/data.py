@@ -15,7 +15,11 @@ RELOAD_SHARE = 0.01
 
 
 class FreshData:
-    def __init__(self, load: Callable[[], Any], clock: Callable[[], float] = time.monotonic):
+    def __init__(
+        self, load: Callable[[], Any], clock: Callable[[], float] = time.monotonic, sharers: int = 1
+    ):
+        """`sharers` devices take turns in this process, so each reloads that much less often."""
+        self._sharers = sharers
         self._load = load
         self._clock = clock
         self._data: Any = None
@@ -30,7 +34,9 @@ class FreshData:
                 began = self._clock()
                 self._data = self._load()
                 wait = (self._clock() - began) / RELOAD_SHARE
-                self._stale_at = began + min(max(wait, SOONEST_RELOAD), LATEST_RELOAD)
+                self._stale_at = began + self._sharers * min(
+                    max(wait, SOONEST_RELOAD), LATEST_RELOAD
+                )
             if not count_examples(self._data):
                 raise SittingOut("it has no examples yet")
             yield self._data

@@ -38,12 +38,14 @@ class TaskLearner:
         weights: Weights,
         seed: int,
         stop: threading.Event | None = None,
+        sharers: int = 1,
     ) -> None:
         self.weights = weights
         self._task = task
         self._site = site
         self._seed = seed
         self._stop = stop or threading.Event()
+        self._sharers = sharers
         self._carried: dict[str, Tensor] = {}
         """Buffers that training reads, such as a moving average, as the last round left them."""
         self._train_data = self._fresh(task.train_data)
@@ -151,7 +153,7 @@ class TaskLearner:
             yield make_batch(self._task, data, indices, self.weights.processor)
 
     def _fresh(self, load: Callable[[Site], Any]) -> FreshData:
-        return FreshData(lambda: load_data(load, self._site, self._seed))
+        return FreshData(lambda: load_data(load, self._site, self._seed), sharers=self._sharers)
 
 
 def draw_batches(

@@ -101,7 +101,7 @@ def simulate(
 
     def open_learner(site: Site, brief: wire.Brief, told: TrainingSettings) -> TaskLearner:
         site.state.mkdir(parents=True, exist_ok=True)
-        return TaskLearner(task, site, shared_weights(), told.seed)
+        return TaskLearner(task, site, shared_weights(), told.seed, sharers=len(sites))
 
     def absence(index: int, round: int) -> str:
         draw = random.Random(f"{settings.seed} {round}")
