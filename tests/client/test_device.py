@@ -62,7 +62,8 @@ def test_another_protocol_version_says_which_end_to_upgrade(rig):
 
 
 @pytest.mark.parametrize(("load_seconds", "wait"), [(0, SOONEST_RELOAD), (1, 100), (90, 600)])
-def test_data_is_read_again_within_the_stated_interval(load_seconds, wait):
+@pytest.mark.parametrize("sharers", [1, 100])
+def test_data_is_read_again_within_the_stated_interval(load_seconds, wait, sharers):
     now, loads = 0, 0
 
     def load():
@@ -70,8 +71,8 @@ def test_data_is_read_again_within_the_stated_interval(load_seconds, wait):
         now, loads = now + load_seconds, loads + 1
         return [loads]
 
-    data, seen = FreshData(load, lambda: now), []
-    for now in (0, wait - 1, wait):  # noqa: B007
+    data, seen = FreshData(load, lambda: now, sharers), []
+    for now in (0, sharers * wait - 1, sharers * wait):  # noqa: B007
         with data.reading() as examples:
             seen += examples
     assert seen == [1, 1, 2]
