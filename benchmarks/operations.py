@@ -11,6 +11,7 @@ import argparse
 import logging
 import os
 import shutil
+import subprocess
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -32,7 +33,7 @@ from flare_server.gateway import Gateway
 from flare_server.run import open_run
 from flare_server.scoring import Scorer
 from flare_server.serving import serve
-from tests.system.deployment import Deployment, wait_until
+from tests.system.deployment import BIN, Deployment, wait_until
 
 TEST_EXAMPLES = {"cnn": 10_000, "fc": 2_000}
 TEST_DATA = """
@@ -40,6 +41,11 @@ TEST_DATA = """
 def test_data(site):
     return TensorDataset(torch.rand({count}, 1, 28, 28), torch.randint(10, ({count},)))
 """
+HELP = {
+    "flare-server": ["", "run", "status", "invite", "revoke", "export"],
+    "flare-lab": ["", "simulate", "report", "demo", "paper"],
+    "flare-client": ["", "check"],
+}
 BARE_BATCH = 1000
 NEVER = 10**9
 OTHER_DEVICES = 3
@@ -157,6 +163,14 @@ def catching_up(run, gateway, device):
             )
 
 
+def help_pages():
+    for program, commands in HELP.items():
+        for words in (f"{command} --help".split() for command in commands):
+            began = time.monotonic()
+            subprocess.run([BIN / program, *words], check=True, capture_output=True)
+            print(f"{' '.join([program, *words]):<53}{time.monotonic() - began:8.3f} s")
+
+
 def measure(folder, model):
     task = folder / "task.py"
     task.write_text(
@@ -178,6 +192,7 @@ def main():
     chosen = parser.parse_args().model
     logging.disable(logging.INFO)
     torch.set_num_threads(1)
+    help_pages()
     for model in [chosen] if chosen else TEST_EXAMPLES:
         print(f"{model:<44}processor     clock")
         with tempfile.TemporaryDirectory() as folder:

@@ -23,9 +23,13 @@ class Arm:
     mostly_waits: bool = False
 
     @property
+    def ours(self):
+        return self.system.startswith(OURS)
+
+    @property
     def learning(self):
         """Arms that agree in this compute the same models, so need the same rounds."""
-        return self.system == OURS, self.steps, self.quantisation
+        return self.ours, self.steps, self.quantisation
 
     @property
     def tuned(self):
@@ -55,5 +59,9 @@ USUAL = [
     *map(slowed, (flare, flare_epoch, nvflare_small)),
     *(slowed(arm, rounds=2, mostly_waits=True) for arm in (nvflare, flower)),
 ]
-ON_REQUEST = [Arm("flare-epochs", OURS, 5 * EPOCH), Arm("flower-epoch", "Flower", EPOCH, rounds=2)]
+ON_REQUEST = [
+    Arm("flare-supernode", f"{OURS} on SuperNodes", rounds=3),
+    Arm("flare-epochs", OURS, 5 * EPOCH),
+    Arm("flower-epoch", "Flower", EPOCH, rounds=2),
+]
 ARMS = {arm.name: arm for arm in USUAL + ON_REQUEST}

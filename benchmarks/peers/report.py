@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from benchmarks.peers.arms import ARMS, EPOCH, OURS, STEPS, TARGET
+from benchmarks.peers.arms import ARMS, EPOCH, STEPS, TARGET
 
 GROWING = "seconds", "up", "down"
 MEASURES = [
@@ -70,7 +70,7 @@ def ratios(summaries):
 
 
 def _best(costs, ours, steps):
-    side = [arm for arm in costs if (arm.system == OURS) == ours]
+    side = [arm for arm in costs if arm.ours == ours]
     arms = [arm for arm in side if steps is ANY or (arm.steps == steps and not arm.tuned)]
     return min(arms, key=costs.get, default=None)
 

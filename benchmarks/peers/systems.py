@@ -80,6 +80,7 @@ class Flare(System):
 
 class Flower(System):
     packages = ("flwr",)
+    app = ROOT / "benchmarks" / "peers" / "flower_app"
 
     def environment(self, folder):
         return {
@@ -101,15 +102,43 @@ class Flower(System):
         self.start("server", "flower-superlink", "--insecure", *address)
 
     def start_devices(self):
-        app = ROOT / "benchmarks" / "peers" / "flower_app"
-        self.start("submit", "flwr", "run", app, "-c", config_text(self.peer_settings()))
+        self.start("submit", "flwr", "run", self.app, "-c", config_text(self.run_config()))
         for index, port in enumerate(self.ports):
             self.start(
                 f"device-{index}",
                 *("flower-supernode", "--insecure", "--superlink", f"127.0.0.1:{port}"),
                 *("--host", "127.0.0.1", "--port", free_port()),
-                *("--node-config", f"partition-id={index}"),
+                *("--node-config", config_text(self.node_config(index))),
             )
+
+    def run_config(self):
+        return self.peer_settings()
+
+    def node_config(self, index):
+        return {"partition_id": index}
+
+
+class FlareOnSuperNodes(Flower):
+    app = ROOT / "flower-app"
+
+    def run_config(self):
+        return {
+            "task": "mnist-cnn",
+            "data": self.plan.data,
+            "run": self.run_folder,
+            "listen": "off",
+            "status": f"127.0.0.1:{free_port()}",
+            "min_devices": self.plan.devices,
+            "set": f"steps={self.arm.steps} eval_every={self.eval_every} deadline=10m",
+        }
+
+    def node_config(self, index):
+        return super().node_config(index) | {
+            "num_partitions": self.plan.devices,
+            "data": self.plan.data,
+            "flare_state": self.folder / f"device-{index}",
+            "flare_name": f"device-{index}",
+        }
 
 
 class Nvflare(System):
@@ -172,4 +201,9 @@ class Nvflare(System):
         }
 
 
-SYSTEMS = {"flare-fl": Flare, "Flower": Flower, "nvflare": Nvflare}
+SYSTEMS = {
+    "flare-fl": Flare,
+    "flare-fl on SuperNodes": FlareOnSuperNodes,
+    "Flower": Flower,
+    "nvflare": Nvflare,
+}
