@@ -55,20 +55,26 @@ def test_an_unusable_gradient_gives_no_slope(gradient):
     assert local.slope is None
 
 
-def strides(slopes, magnitude):
+def strides(slopes, magnitude, size=1000, settings=SETTINGS):
     """Over the magnitude, with one device that names a new coordinate in each round."""
-    local = local_round((1000,))
-    aggregator = FLARE.aggregator(local.layout, SETTINGS)
+    local = local_round((size,))
+    aggregator = FLARE.aggregator(local.layout, settings)
     for k, slope in enumerate(slopes, start=1):
         update = WeightedUpdate(Entries(np.array([k]), np.float32([magnitude]), slope))
         delta = aggregator.aggregate([update], ServerRound(k, local.g, 1))
-        yield np.abs(codec.decode(delta, 1000).values).max() / magnitude
+        yield np.abs(codec.decode(delta, size).values).max() / magnitude
 
 
 @pytest.mark.parametrize(("slope", "last"), [(None, FIRST_STRETCH), (1, MOST_STRETCH), (-1, 1)])
 def test_the_stride_follows_the_slope_within_bounds(slope, last):
     *_, found = strides([slope] * 5, magnitude=2**-16)
     assert found == pytest.approx(last, rel=0.01)
+
+
+def test_a_large_delta_is_not_stretched_for_a_slope_that_its_noise_hides():
+    large = TrainingSettings(uplink="100kB", downlink="200kB")
+    *_, found = strides([-0.01] * 30, 2**-16, size=1_000_000, settings=large)
+    assert found <= FIRST_STRETCH
 
 
 def test_the_stride_leaves_its_ceiling_as_soon_as_it_overshoots():

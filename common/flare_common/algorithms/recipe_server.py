@@ -21,13 +21,21 @@ DECAY = 0.98
 RESCALE_EVERY = 500
 FIRST_STRETCH = 3.0
 MOST_STRETCH = 100.0
-OVERSHOOT = 0.2
 MOST_HALVINGS = 4
 
 
 def ceiling(round: int) -> float:
     """The longest stride: long while the model is rough, and never less than 0.02."""
     return 0.02 + 0.3 / (1 + round / 50)
+
+
+def overshoot(updates: int, candidates: int) -> float:
+    """How far below zero the slope is held, since the best stride goes a little too far.
+
+    One device's slope is mostly its own noise, the more so when the delta came from many. And each
+    entry that overshoots adds noise to the model, so a large delta may overshoot less.
+    """
+    return min(0.2 / math.sqrt(updates), 1.75 / math.sqrt(candidates))
 
 
 class CappedDelta(Aggregator):
@@ -62,7 +70,7 @@ class CappedDelta(Aggregator):
         count = entries_worth_sending(size, budget, multiple=2)
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
         longest = ceiling(server.k) * weight_scale(server.g)
-        stretch = self._stretch_for(updates, server.k)
+        stretch = self._stretch_for(updates, server.k, count)
         delta, sent = codec.encode_signs(
             indices, values, size, budget, lambda mean: min(stretch * mean * scale, longest)
         )
@@ -74,17 +82,13 @@ class CappedDelta(Aggregator):
             self.stretch[0] = min(stretch, longest / (float(mean) * scale))
         return delta
 
-    def _stretch_for(self, updates: Sequence[WeightedUpdate], round: int) -> float:
-        """Longer if the devices find that the last delta fell short, and shorter if not.
-
-        The best stride goes a little too far. One device's slope is mostly its own noise, the more
-        so when the delta came from many, so the target shrinks with their number.
-        """
+    def _stretch_for(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
+        """Longer if the devices find that the last delta fell short, and shorter if not."""
         slopes = [(u.entries.slope, u.weight) for u in updates if u.entries.slope is not None]
         stretch = float(self.stretch[0])
         if slopes:
             values, weights = zip(*slopes, strict=True)
-            error = np.average(values, weights=weights) + OVERSHOOT / math.sqrt(len(updates))
+            error = np.average(values, weights=weights) + overshoot(len(updates), count)
             stretch *= math.exp(max(0.3, 3 / math.sqrt(round)) * error)
         return min(max(stretch, 1.0), MOST_STRETCH)
 
