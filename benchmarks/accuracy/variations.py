@@ -27,10 +27,9 @@ from flare_server import flags
 NARROW = {
     "mnist-shards": {"task.width": 0.5, "task.test_examples": 3000},
     "shakespeare": {"task.width": 0.4},
-    "cifar": {"task.width": 0.25, "task.test_examples": 3000},
     "mnist-adam": {"task.width": 0.5, "task.test_examples": 3000},
 }
-SGD, ADAM = [*NARROW][:3], ["mnist-adam"]
+SGD, ADAM = ["mnist-shards", "shakespeare"], ["mnist-adam"]
 SHORT = {"rounds": 100, "eval_every": 5}
 
 app = new_command()
@@ -101,7 +100,7 @@ def fleets(
     assignments: flags.Assignments = None,
 ) -> None:
     """Change the fleet's size, the budget and the scale of the loss."""
-    score, cases = scorer(folder, data, assignments), SGD[:2]
+    score, cases = scorer(folder, data, assignments), SGD
     rows = seed_rows(score, cases)
     scaled = {c: score(c, "loss 100", loss_scale=100, lr=CASES[c].rate / 100) for c in cases}
     rows.append({"": "loss × 100, rate ÷ 100"} | scaled)
