@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from flare_common.algorithms import BUILT_IN
 from flare_common.units import format_size
@@ -126,5 +126,6 @@ def plot_accuracy(cases: Cases, x: Literal["round", "up_bytes"], title: str, pat
         if x == "up_bytes":
             panel.set_xscale("log")
             panel.xaxis.set_major_formatter(EngFormatter("B"))
+            panel.xaxis.set_minor_formatter(NullFormatter())
     axes[0].legend(fontsize="small")
     figure.savefig(path)

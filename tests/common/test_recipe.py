@@ -71,6 +71,10 @@ def test_the_stride_follows_the_slope_within_bounds(slope, last):
     assert found == pytest.approx(last, rel=0.01)
 
 
+def test_one_steep_slope_does_not_send_the_stride_far():
+    assert [*strides([None, 1], 2**-16)] == pytest.approx([3, 10.5], rel=0.01)
+
+
 def test_a_large_delta_is_not_stretched_for_a_slope_that_its_noise_hides():
     large = TrainingSettings(uplink="100kB", downlink="200kB")
     *_, found = strides([-0.01] * 30, 2**-16, size=1_000_000, settings=large)

@@ -21,6 +21,8 @@ DECAY = 0.98
 RESCALE_EVERY = 500
 FIRST_STRETCH = 3.0
 MOST_STRETCH = 100.0
+FASTEST_GROWTH = 3.5
+"""In a round. A slope says that the stride was short, but not by how much."""
 MOST_HALVINGS = 4
 
 
@@ -89,7 +91,7 @@ class CappedDelta(Aggregator):
         if slopes:
             values, weights = zip(*slopes, strict=True)
             error = np.average(values, weights=weights) + overshoot(len(updates), count)
-            stretch *= math.exp(max(0.3, 3 / math.sqrt(round)) * error)
+            stretch *= min(math.exp(max(0.3, 3 / math.sqrt(round)) * error), FASTEST_GROWTH)
         return min(max(stretch, 1.0), MOST_STRETCH)
 
     def _decay(self, round: int) -> float:
