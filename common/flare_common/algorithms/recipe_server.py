@@ -20,7 +20,8 @@ LONE_GAIN = 5.0
 DECAY = 0.98
 RESCALE_EVERY = 500
 FIRST_STRETCH = 3.0
-MOST_STRETCH = 100.0
+MOST_STRETCH = 16.0
+"""On a plateau the slope never turns, and a longer stride can saturate a model for good."""
 FASTEST_GROWTH = 3.5
 """In a round. A slope says that the stride was short, but not by how much."""
 MOST_HALVINGS = 4
