@@ -51,6 +51,11 @@ class LocalRound:
         return parameter.grad.view(-1)
 
 
+def stored_values(gradient: Tensor) -> Tensor:
+    """A dense tensor with the same norm as this gradient, which may be sparse."""
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
 class Guide:
     """Steers one round of local training. Its methods run without autograd."""
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flare_common.algorithms.base import Guide, LocalRound
+from flare_common.algorithms.base import Guide, LocalRound, stored_values
 from flare_common.selection import chunks
 
 
@@ -62,7 +62,6 @@ class Clip(Guide):
         if self.local.settings.clip is not None:
             parameters = self.local.parameters
             # torch 2.9 cannot take the norm of a sparse gradient.
-            gradients = [p.grad for p in parameters if p.grad is not None]
-            values = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+            values = [stored_values(p.grad) for p in parameters if p.grad is not None]
             norm = torch.nn.utils.get_total_norm(values)
             torch.nn.utils.clip_grads_with_norm_(parameters, self.local.settings.clip, norm)

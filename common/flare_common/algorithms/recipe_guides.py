@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from flare_common.algorithms.base import Guide, LocalRound
+from flare_common.algorithms.base import Guide, LocalRound, stored_values
 from flare_common.algorithms.recipe_scales import weight_scale
 
 DECAY = 0.995
@@ -60,7 +60,7 @@ class StepLimit(Guide):
 
 
 def _square_sum(gradient: Tensor) -> Tensor:
-    flat = (gradient.coalesce().values() if gradient.is_sparse else gradient).reshape(-1)
+    flat = stored_values(gradient).reshape(-1)
     return flat.dot(flat)
 
 
