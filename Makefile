@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PEERS := .venv-nvflare
-WIRE := common/flare_common/wire
+WIRE := common/flare_common/protocol/wire
 
 # Without cached bytecode, every process that imports torch starts seconds later.
 unexport PYTHONDONTWRITEBYTECODE

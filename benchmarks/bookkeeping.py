@@ -17,14 +17,14 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from flare_client import residual
-from flare_client.participation import Participation
-from flare_client.training import TaskLearner
+from flare_client.rounds import residual
+from flare_client.rounds.run_state import Participation
+from flare_client.training.task_learner import TaskLearner
+from flare_common.model.weights import Weights
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
 from flare_common.task import Task, sgd
-from flare_common.weights import Weights
-from flare_common.wire import round_pb2 as wire
 
 CNN = [800, 32, 51_200, 64, 524_288, 512, 5120, 10]
 FC = [784 * 4069, 4069, 4069**2, 4069, 4069**2, 4069, 40_690, 10]

@@ -19,9 +19,9 @@ from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
-from flare_common.link import TIMING, Timing
-from tests.system.deployment import Deployment, wait_until
-from tests.system.namespaces import SERVER_ADDRESS, long_haul
+from flare_common.protocol.link import TIMING, Timing
+from rigs.deployment import Deployment, wait_until
+from rigs.namespaces import SERVER_ADDRESS, long_haul
 
 SPEED = 30
 FAST = Timing(heartbeat=TIMING.heartbeat / SPEED, patience=4, probe=1, lead=3)

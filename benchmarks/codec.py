@@ -25,7 +25,7 @@ from flare_common.codec import (
     interpolative,
     signs_capacity,
 )
-from flare_common.entries import Indices, Values
+from flare_common.model.entries import Indices, Values
 
 CNN = 582_026
 DEVICES, EXAMPLES, UPLINK = 10, 600, 112

@@ -15,7 +15,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from flare_lab.relay import Relay
-from tests.system.deployment import Deployment, wait_until
+from rigs.deployment import Deployment, wait_until
 
 
 def run(folder, arguments, kills, victims):

@@ -22,8 +22,8 @@ from safetensors.torch import save_model
 
 from flare_common.site import Site
 from flare_common.task import load_task
-from tests.rig import Rig
-from tests.system.deployment import Deployment
+from rigs.deployment import Deployment
+from rigs.rig import Rig
 
 TASK = Path(__file__).with_name("sized_task.py")
 LANGUAGE_TASK = Path(__file__).parents[1] / "examples/language-model/task.py"

@@ -19,7 +19,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet18_Weights, resnet18
 
 from flare_common import Site
-from flare_common.config import combine, read_assignments
+from flare_common.console.config import combine, read_assignments
 from flare_common.settings import Settings
 from flare_common.task import load_task
 from flare_lab.simulation import simulate

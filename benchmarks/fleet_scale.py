@@ -21,13 +21,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from flare_client.dialer import Dialer
-from flare_client.identity import Identity
-from flare_client.responder import Answer
+from flare_client.link.dialer import Dialer
+from flare_client.link.identity import Identity
+from flare_client.link.responder import Answer
 from flare_common.codec import encode_signs
-from flare_common.link import TIMING
-from flare_common.wire import round_pb2 as wire
-from tests.system.deployment import Deployment
+from flare_common.protocol.link import TIMING
+from flare_common.protocol.wire import round_pb2 as wire
+from rigs.deployment import Deployment
 
 UPLINK = 128
 HANDSHAKES = 256

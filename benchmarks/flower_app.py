@@ -19,7 +19,7 @@ os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 
 import torch
 
-from flare_common.flower_internals import write_message
+from flare_common.flower.internals import write_message
 from flare_server import GatewayGrid
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "flower-app"

@@ -19,8 +19,8 @@ from torch.utils.data import TensorDataset
 from flare_common.settings import Settings
 from flare_common.task import load_task
 from flare_lab.simulation import simulate
-from flare_server.run import open_run
-from tests.system.deployment import TINY_TASK
+from flare_server.storage.run import open_run
+from rigs.deployment import TINY_TASK
 
 
 class Drifting:

@@ -22,18 +22,18 @@ import torch
 
 from benchmarks import sized_task
 from benchmarks.fleet_scale import updates
-from flare_common.files import flush
+from flare_common.console.units import format_size
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
+from flare_common.storage.files import flush
 from flare_common.task import load_task
-from flare_common.units import format_size
-from flare_common.wire import round_pb2 as wire
-from flare_server.answers import Answers, Poll
-from flare_server.fleet import Fleet
-from flare_server.gateway import Gateway
-from flare_server.run import open_run
-from flare_server.scoring import Scorer
+from flare_server.fleet.register import Fleet
+from flare_server.gateway.gateway import Gateway
+from flare_server.rounds.answers import Answers, Poll
+from flare_server.rounds.scoring import Scorer
 from flare_server.serving import serve
-from tests.system.deployment import BIN, Deployment, wait_until
+from flare_server.storage.run import open_run
+from rigs.deployment import BIN, Deployment, wait_until
 
 TEST_EXAMPLES = {"cnn": 10_000, "fc": 2_000}
 TEST_DATA = """

@@ -17,11 +17,11 @@ import torch
 from torch import nn
 
 from flare_common import Site
-from flare_common.config import combine
+from flare_common.console.config import combine
 from flare_common.settings import PAPER_DENSITY, Settings
 from flare_common.task import Task, installed_task
 from flare_lab.simulation import simulate
-from tests.plain_flare import plain_round
+from rigs.plain_flare import plain_round
 
 
 def simulated(task: Task, data: Path | None, devices: int, rounds: int) -> float:

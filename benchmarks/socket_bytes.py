@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from flare_common.link import TIMING
+from flare_common.protocol.link import TIMING
 from flare_lab.relay import Relay
-from tests.system.deployment import Deployment, wait_until
+from rigs.deployment import Deployment, wait_until
 
 
 @contextmanager

@@ -12,12 +12,12 @@ from pathlib import Path
 from statistics import median
 from urllib.request import ProxyHandler, Request, build_opener
 
-from flare_common.units import format_size
+from flare_common.console.units import format_size
 from flare_server.status import web
 from flare_server.status.liveness import marked_live
 from flare_server.status.page import REPORT, write_report
-from tests.browser.chromium import chromium, open_page
-from tests.made_up_run import append, record, write_large_run
+from rigs.chromium import chromium, open_page
+from rigs.made_up_run import append, record, write_large_run
 
 DEVICES, ROUNDS, REPEATS = 5000, 100_000, 5
 

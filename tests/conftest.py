@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.rig import Rig
+from rigs.rig import Rig
 
 torch.set_num_threads(1)
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)

@@ -18,15 +18,15 @@ from typing import Annotated, Any
 import torch
 from typer import Option
 
-from flare_common.command import new_command, run_command, stop_on_signals
-from flare_common.config import combine, read_assignments
+from flare_common.console.command import new_command, run_command, stop_on_signals
+from flare_common.console.config import combine, read_assignments
 from flare_common.errors import FlareError
 from flare_common.settings import Settings
 from flare_common.task import load_task
-from flare_lab import paper_results
-from flare_lab.paper import choose
-from flare_lab.paper_results import Cases, mean_points
-from flare_lab.paper_trials import Curve, Trial, read_curve, run_trials
+from flare_lab.paper import results
+from flare_lab.paper.reproduction import choose
+from flare_lab.paper.results import Cases, mean_points
+from flare_lab.paper.trials import Curve, Trial, read_curve, run_trials
 from flare_server import flags
 
 HERE = Path(__file__).parent
@@ -97,10 +97,10 @@ def main(
             curves += measure([trial(number, tuned) for number in dict.fromkeys(seed or SEEDS)])
     if not curves:
         raise FlareError(f"{folder} holds no finished run with these settings.")
-    cases = paper_results.by_case(curves)
-    paper_results.write_data(curves, folder)
-    paper_results.plot_accuracy(cases, "up_bytes", "Accuracy against bytes", folder / "bytes.png")
-    paper_results.plot_accuracy(cases, "round", "Accuracy by round", folder / "rounds.png")
+    cases = results.by_case(curves)
+    results.write_data(curves, folder)
+    results.plot_accuracy(cases, "up_bytes", "Accuracy against bytes", folder / "bytes.png")
+    results.plot_accuracy(cases, "round", "Accuracy by round", folder / "rounds.png")
     (folder / "summary.md").write_text(text := summary(cases), encoding="utf-8")
     print(f"{text}\nThe curves and plots are in {folder}.")
 
@@ -134,7 +134,7 @@ def summary(cases: Cases) -> str:
     for name, algorithms in cases.items():
         paper = mean_points(algorithms.get("flare-paper", []))
         for algorithm, seeds in algorithms.items():
-            row, points = paper_results.summary_row(seeds), mean_points(seeds)
+            row, points = results.summary_row(seeds), mean_points(seeds)
             row |= {f"at round {p.round}": f"{p.accuracy:.3f}" for p in points if p.round == 100}
             if algorithm == "flare-paper":
                 settings = seeds[0].trial.settings
@@ -145,7 +145,7 @@ def summary(cases: Cases) -> str:
                 if algorithm == "flare":
                     shares[name] = reached and reached / paper[-1].round
             rows.append(row)
-    text = paper_results.markdown(rows)
+    text = results.markdown(rows)
     if missed := [name for name, share in shares.items() if not share]:
         text += f"\nflare does not reach the target on: {', '.join(missed)}.\n"
     elif known := [share for share in shares.values() if share]:

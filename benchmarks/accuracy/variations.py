@@ -17,11 +17,12 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.accuracy.run import CASES, plan
-from flare_common.algorithms import BUILT_IN, recipe_guides, recipe_server, recipe_update
-from flare_common.command import new_command, run_command, stop_on_signals
-from flare_common.config import read_assignments
-from flare_lab.paper_results import markdown
-from flare_lab.paper_trials import run_trials
+from flare_common.algorithms import BUILT_IN
+from flare_common.algorithms.flare import delta, guides, update
+from flare_common.console.command import new_command, run_command, stop_on_signals
+from flare_common.console.config import read_assignments
+from flare_lab.paper.results import markdown
+from flare_lab.paper.trials import run_trials
 from flare_server import flags
 
 NARROW = {
@@ -43,16 +44,16 @@ def without(guide):
 
 
 PARTS = {
-    "the pull": (without(recipe_guides.Pull), NARROW),
-    "the clip": (without(recipe_guides.StepLimit), SGD),
-    "the spread": (patch.object(recipe_update, "spread", lambda sums, layout: None), SGD),
-    "the slope": (without(recipe_guides.Slope), NARROW),
-    "the long stride": (patch.object(recipe_server, "MOST_STRETCH", 1.0), NARROW),
-    "the ceiling": (patch.object(recipe_server, "ceiling", lambda round: 1e9), NARROW),
-    "the lone gain": (patch.object(recipe_server, "LONE_GAIN", 1.0), SGD),
-    "the damping": (patch.object(recipe_server, "MOST_HALVINGS", 0), SGD),
-    "warm Adam": (without(recipe_guides.WarmAdam), ADAM),
-    "ranking by second moment": (without(recipe_guides.NoteSquares), ADAM),
+    "the pull": (without(guides.Pull), NARROW),
+    "the clip": (without(guides.StepLimit), SGD),
+    "the spread": (patch.object(update, "spread", lambda sums, layout: None), SGD),
+    "the slope": (without(guides.Slope), NARROW),
+    "the long stride": (patch.object(delta, "MOST_STRETCH", 1.0), NARROW),
+    "the ceiling": (patch.object(delta, "ceiling", lambda round: 1e9), NARROW),
+    "the lone gain": (patch.object(delta, "LONE_GAIN", 1.0), SGD),
+    "the damping": (patch.object(delta, "MOST_HALVINGS", 0), SGD),
+    "warm Adam": (without(guides.WarmAdam), ADAM),
+    "ranking by second moment": (without(guides.NoteSquares), ADAM),
 }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from flare_client.training import draw_batches
+from flare_client.training.task_learner import draw_batches
 from flare_common import Site
 from flare_common.task import seed_everything
 from flare_tasks import mnist_cnn

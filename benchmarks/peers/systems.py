@@ -3,8 +3,8 @@
 import json
 
 from benchmarks.peers.processes import BIN, ROOT, Processes, TrialError
-from tests.flower_runtime.superlink import config_text
-from tests.system.deployment import free_port
+from rigs.deployment import free_port
+from rigs.superlink import config_text
 
 NVFLARE_BIN = ROOT / ".venv-nvflare" / "bin"
 MOST_ROUNDS = 500

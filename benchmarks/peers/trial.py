@@ -11,7 +11,7 @@ from benchmarks.peers.arms import RATE, ROUND_TRIP, TARGET
 from benchmarks.peers.processes import TrialError
 from benchmarks.peers.systems import SYSTEMS
 from flare_lab.relay import Relay
-from tests.system.deployment import free_port, is_listening, records
+from rigs.deployment import free_port, is_listening, records
 
 USAGE_EVERY = 2
 SAY_EVERY = 20

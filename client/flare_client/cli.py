@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from flare_common.command import importing, new_command, run_command, stop_on_signals
+from flare_common.console.command import importing, new_command, run_command, stop_on_signals
 
 app = new_command()
 
@@ -51,7 +51,7 @@ def join(
     if context.invoked_subcommand:
         return
     from flare_client.options import Options
-    from flare_common.config import combine, read_toml
+    from flare_common.console.config import combine, read_toml
 
     earlier = context.parent.params if context.parent else {}  # Flags typed before "check".
     if earlier.get("config") and not config:
@@ -59,12 +59,12 @@ def join(
     flags = [given | {"config": None} for given in (earlier, context.params)]
     options = combine(Options, read_toml(config), *flags)
     if context.info_name == "check":
-        from flare_client.check import check_device
+        from flare_client.check.checklist import check_device
 
         raise typer.Exit(check_device(options))
     stop = stop_on_signals()
     with importing():
-        from flare_client.running import run_device
+        from flare_client.main import run_device
 
     run_device(options, stop)
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from flare_client.learner import Learner
-from flare_client.node import Place, answer_as_node, simulated
-from flare_client.training import open_task_learner
+from flare_client.flower.node import Place, answer_as_node, simulated
+from flare_client.training.learner import Learner
+from flare_client.training.task_learner import open_task_learner
 from flare_common.errors import FlareError
-from flare_common.flower_frames import frame_in
+from flare_common.flower.frames import frame_in
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.task import load_task
-from flare_common.wire import round_pb2 as wire
 
 app = ClientApp()
 

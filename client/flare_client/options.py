@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from flare_common.config import Frozen
-from flare_common.units import Duration, Size
+from flare_common.console.config import Frozen
+from flare_common.console.units import Duration, Size
 
 
 def _partition(text: object) -> tuple[int, int]:

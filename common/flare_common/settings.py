@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, JsonValue
 
-from flare_common.config import Frozen
-from flare_common.units import Duration, Size
+from flare_common.console.config import Frozen
+from flare_common.console.units import Duration, Size
 
 PAPER_DENSITY = 1e-5
 PAPER_BYTES_PER_ENTRY = 8

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from flare_common.errors import FlareError, suggestion
-from flare_common.plain_sgd import PlainSGD
+from flare_common.learning.plain_sgd import PlainSGD
 from flare_common.site import Site
 
 ENTRY_POINTS = "flare.tasks"

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from flare_common.command import new_command, run_command, stop_on_signals
+from flare_common.console.command import new_command, run_command, stop_on_signals
 from flare_common.errors import FlareError
-from flare_lab.paper_experiments import EXPERIMENTS
+from flare_lab.paper.experiments import EXPERIMENTS
 from flare_server import flags
 
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
@@ -132,8 +132,8 @@ def paper(
     stop = stop_on_signals()
     import torch
 
-    from flare_common.config import read_assignments
-    from flare_lab.paper import run_experiment
+    from flare_common.console.config import read_assignments
+    from flare_lab.paper.reproduction import run_experiment
 
     if threads:
         torch.set_num_threads(threads)

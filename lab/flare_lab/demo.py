@@ -12,12 +12,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO
 
+from flare_common.console.units import format_size
 from flare_common.errors import FlareError
-from flare_common.units import format_size
 from flare_lab.digits import HELD_OUT, write_digits
 from flare_lab.relay import Relay
-from flare_server.fleet import Fleet
-from flare_server.journal import Journal, journal_path
+from flare_server.fleet.register import Fleet
+from flare_server.storage.journal import Journal, journal_path
 
 DEVICES = 4
 STOP_GRACE = 5.0

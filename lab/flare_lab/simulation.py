@@ -12,18 +12,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from flare_client.device import Device, in_memory
-from flare_client.store import Store
-from flare_client.training import TaskLearner
+from flare_client.rounds.device import Device, in_memory
+from flare_client.rounds.store import Store
+from flare_client.training.task_learner import TaskLearner
 from flare_common.errors import FlareError
+from flare_common.model.weights import Weights, best_processor
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
 from flare_common.site import Site
 from flare_common.task import Task
-from flare_common.weights import Weights, best_processor
-from flare_common.wire import round_pb2 as wire
-from flare_server.journal import Record, journal_path
-from flare_server.run import open_run
 from flare_server.serving import serve
+from flare_server.storage.journal import Record, journal_path
+from flare_server.storage.run import open_run
 from flare_server.transport import Event, Joined, Received
 
 ATTEMPTS = 3

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 from flare_common.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from flare_server.gateway_grid import GatewayGrid
-    from flare_server.strategy import FlareStrategy
+    from flare_server.flower.gateway_grid import GatewayGrid
+    from flare_server.flower.strategy import FlareStrategy
 
 __all__ = ["FlareStrategy", "GatewayGrid"]
-__getattr__ = lazy_names(__name__, FlareStrategy="strategy", GatewayGrid="gateway_grid")
+__getattr__ = lazy_names(
+    __name__, FlareStrategy="flower.strategy", GatewayGrid="flower.gateway_grid"
+)

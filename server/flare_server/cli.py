@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from flare_common.command import importing, new_command, run_command, stop_on_signals
+from flare_common.console.command import importing, new_command, run_command, stop_on_signals
 from flare_common.errors import FlareError, printable
 from flare_server import flags
 
 if TYPE_CHECKING:
-    from flare_server.fleet import Fleet
+    from flare_server.fleet.register import Fleet
 
 log = logging.getLogger(__name__)
 app = new_command("Train one model across a fleet of devices.")
@@ -24,7 +24,7 @@ FleetFolder = Annotated[
 
 
 def _open_fleet(folder: Path | None) -> "Fleet":
-    from flare_server.fleet import Fleet  # Slow to import, and --help does without it.
+    from flare_server.fleet.register import Fleet  # Slow to import, and --help does without it.
 
     return Fleet(folder)
 
@@ -74,10 +74,10 @@ def run_server(
     stop = stop_on_signals()
     loaded, settings = flags.task_and_settings(context.params)
     with importing():
-        from flare_server.gateway import Gateway
+        from flare_server.gateway.gateway import Gateway
         from flare_server.progress import watched
-        from flare_server.run import open_run
         from flare_server.serving import serve
+        from flare_server.storage.run import open_run
 
     members = None if insecure else _open_fleet(fleet)
     if members and certificate:
@@ -117,7 +117,7 @@ def invite(
     ] = None,
 ) -> None:
     """Print an invite, which lets devices into the fleet."""
-    from flare_common.units import parse_duration
+    from flare_common.console.units import parse_duration
 
     try:
         seconds = None if expires is None else parse_duration(expires)
@@ -143,7 +143,7 @@ def export(
     round: Annotated[str, Option(help="best, latest, or a kept round's number.")] = "latest",
 ) -> None:
     """Copy one of a run's kept models to a safetensors file."""
-    from flare_server.kept_models import KeptModels
+    from flare_server.storage.kept_models import KeptModels
 
     chosen = KeptModels(folder).copy(round, output)
     print(f"Wrote the model of round {chosen} to {output}, in safetensors format.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from flare_common.command import importing
+from flare_common.console.command import importing
 
 if TYPE_CHECKING:
     from flare_common.settings import Settings
@@ -38,7 +38,7 @@ def default_address(insecure: bool) -> str:
 
 def task_and_settings(flags: Mapping[str, Any]) -> tuple["Task", "Settings"]:
     """Flags win over --set, that over --config, and that over the task's own settings."""
-    from flare_common.config import combine, read_assignments, read_toml
+    from flare_common.console.config import combine, read_assignments, read_toml
     from flare_common.settings import Settings
 
     config = flags["config"] and Path(flags["config"])

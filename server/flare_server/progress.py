@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from flare_common.progress import Meter
-from flare_common.units import format_size
-from flare_server.journal import Record
+from flare_common.console.progress import Meter
+from flare_common.console.units import format_size
 from flare_server.status.tensorboard import tensorboard_log
 from flare_server.status.web import status_page
+from flare_server.storage.journal import Record
 from flare_server.wording import count_of
 
 log = logging.getLogger(__name__)

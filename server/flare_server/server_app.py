@@ -8,7 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from flare_common.errors import FlareError
 from flare_server.flags import default_address, task_and_settings
-from flare_server.strategy import FlareStrategy
+from flare_server.flower.strategy import FlareStrategy
 
 app = ServerApp()
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from flare_server.coordinator import Coordinator
-from flare_server.journal import Record
-from flare_server.run import Run
+from flare_server.rounds.coordinator import Coordinator
 from flare_server.status.liveness import marked_live
 from flare_server.status.page import write_report
+from flare_server.storage.journal import Record
+from flare_server.storage.run import Run
 from flare_server.transport import Event, Transport
 
 STOP_CHECK = 0.2

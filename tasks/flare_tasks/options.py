@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BeforeValidator, Field
 
 from flare_common import Site
-from flare_common.config import Frozen, Model, combine
+from flare_common.console.config import Frozen, Model, combine
 from flare_common.errors import FlareError, suggestion
 
 

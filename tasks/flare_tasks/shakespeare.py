@@ -16,7 +16,7 @@ from torch import Tensor
 
 from flare_common import Site
 from flare_common.errors import FlareError
-from flare_common.files import replacing
+from flare_common.storage.files import replacing
 from flare_tasks.downloads import data_folder, download
 from flare_tasks.options import ANY_CASE, Options
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from flare_common.units import format_size
+from flare_common.console.units import format_size
 from flare_lab.digits import write_digits
-from tests.system.deployment import Deployment, wait_until
+from rigs.deployment import Deployment, wait_until
 
 MEMORY_LIMIT = 700e6
 """What a 1 GB Pi has to spare beside its system and video memory, at a cautious guess."""

@@ -12,9 +12,9 @@ from playwright.sync_api import expect
 from flare_lab.report import write_comparison
 from flare_server.status.liveness import marked_live
 from flare_server.status.web import status_page
-from tests.browser.chromium import DESKTOP, PHONE, chromium, open_page
-from tests.made_up_run import MARKUP, device, record, write_large_run, write_run
-from tests.system.deployment import TINY_TASK, Deployment, free_port, wait_until
+from rigs.chromium import DESKTOP, PHONE, chromium, open_page
+from rigs.deployment import TINY_TASK, Deployment, free_port, wait_until
+from rigs.made_up_run import MARKUP, device, record, write_large_run, write_run
 
 expect.set_options(timeout=120_000)
 

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from tests.system.deployment import BIN
+from rigs.deployment import BIN
 
 ROOT = Path(__file__).parents[2]
 

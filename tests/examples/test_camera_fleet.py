@@ -1,8 +1,8 @@
 import re
 
+from rigs.deployment import records
 from tests.examples.made_up_images import write_images
 from tests.examples.shell import ROOT, shell
-from tests.system.deployment import records
 
 
 def test_the_fleet_learns_a_late_class_with_no_restart(tmp_path):

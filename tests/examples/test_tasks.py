@@ -10,13 +10,13 @@ from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet18_Weights, resnet18
 
 from flare_common import Site
-from flare_common.config import combine
+from flare_common.console.config import combine
 from flare_common.settings import Settings
 from flare_common.task import load_task
 from flare_lab.simulation import simulate
+from rigs.deployment import records
 from tests.examples.made_up_images import write_images
 from tests.examples.shell import ROOT
-from tests.system.deployment import records
 
 
 def run(example, folder, devices, data=None, **settings):

@@ -2,8 +2,8 @@
 
 import re
 
+from rigs.deployment import free_port, records
 from tests.examples.shell import ROOT, shell
-from tests.system.deployment import free_port, records
 
 
 def test_the_tutorial_s_own_code_and_commands(tmp_path):

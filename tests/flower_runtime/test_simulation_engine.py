@@ -5,14 +5,14 @@ from safetensors.torch import load_file
 
 from flare_client import client_app
 from flare_server import FlareStrategy
-from tests.flower_runtime.superlink import PATIENCE, SuperLink
-from tests.memory_grid import MemoryGrid
+from rigs.memory_grid import MemoryGrid
+from rigs.superlink import PATIENCE, SuperLink
 
 NODES, ROUNDS = 3, 4
 NOTING_TASK = """
 import os
 
-from tests import tiny_task
+from rigs import tiny_task
 
 model, test_data = tiny_task.model, tiny_task.test_data
 

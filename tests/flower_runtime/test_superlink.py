@@ -1,8 +1,8 @@
 import pytest
 from safetensors.torch import load_file
 
-from tests.flower_runtime.superlink import PATIENCE, ROOT, SuperLink, wait_until
-from tests.system.deployment import records, same_weights
+from rigs.deployment import records, same_weights
+from rigs.superlink import PATIENCE, ROOT, SuperLink, wait_until
 from tests.tasks.made_up_data import write_mnist
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE)

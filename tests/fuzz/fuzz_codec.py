@@ -21,8 +21,8 @@ import numpy as np
 with atheris.instrument_imports(include=["flare_common.codec"]):
     from flare_common.codec import MAX_SIZE, encode_floats, encode_signs
 
-from flare_common.entries import Entries
-from tests.common.codec_reference import check_against_reference
+from flare_common.model.entries import Entries
+from tests.common.codec.reference import check_against_reference
 
 SIZES = [1, 2, 3, 7, 64, 65, 1000, 582_026, 360_000_000, 2**32, MAX_SIZE]
 SEPARATOR = b"\xa5|\x5a"

@@ -19,8 +19,8 @@ class Handler:
         import torch
         from torch import nn
 
-        from tests import tiny_task
-        from tests.rig import Rig
+        from rigs import tiny_task
+        from rigs.rig import Rig
 
         torch.set_num_threads(1)
         self.rig = Rig(folder)
@@ -84,8 +84,8 @@ class Handler:
 def main():
     import atheris
 
-    with atheris.instrument_imports(include=["flare_server", "flare_common.brief"]):
-        import flare_server.coordinator  # noqa: F401
+    with atheris.instrument_imports(include=["flare_server", "flare_common.protocol.brief"]):
+        import flare_server.rounds.coordinator  # noqa: F401
     logging.disable()
     with tempfile.TemporaryDirectory() as folder, Handler(Path(folder)) as handler:
         atheris.Setup(sys.argv, handler.feed)

@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from flare_client import data as fresh_data
+from flare_client.training import data as fresh_data
 from flare_common import Site
 from flare_common.errors import FlareError
-from tests import tiny_task
-from tests.lab.rehearsal import rehearse, task_with
-from tests.tiny_task import FEATURES, points
+from rigs import tiny_task
+from rigs.tiny_task import FEATURES, points
+from tests.lab.small_runs import rehearse, task_with
 
 
 def one_weight(site):

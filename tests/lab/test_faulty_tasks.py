@@ -8,15 +8,15 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from flare_client.training import open_task_learner
+from flare_client.training.task_learner import open_task_learner
 from flare_common import Site
 from flare_common.errors import FlareError
 from flare_common.settings import Settings
-from flare_common.tensor_file import TensorFile
-from flare_server.run import open_run
-from tests import tiny_task
-from tests.lab.rehearsal import Outcome, rehearse, task_with
-from tests.tiny_task import points
+from flare_common.storage.tensor_file import TensorFile
+from flare_server.storage.run import open_run
+from rigs import tiny_task
+from rigs.tiny_task import points
+from tests.lab.small_runs import Outcome, rehearse, task_with
 
 
 @pytest.mark.parametrize(

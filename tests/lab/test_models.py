@@ -13,10 +13,10 @@ from torchvision.models.resnet import BasicBlock
 
 from flare_common import Site
 from flare_common.errors import FlareError
-from flare_common.tensor_file import TensorFile
-from tests import tiny_task
-from tests.lab.rehearsal import rehearse, task_with
-from tests.tiny_task import FEATURES, points
+from flare_common.storage.tensor_file import TensorFile
+from rigs import tiny_task
+from rigs.tiny_task import FEATURES, points
+from tests.lab.small_runs import rehearse, task_with
 
 
 class Net(nn.Module):

@@ -8,8 +8,8 @@ from flare_common.settings import Settings
 from flare_common.task import load_task
 from flare_lab.report import MOST_RUNS, write_comparison
 from flare_lab.simulation import simulate
-from tests.made_up_run import record, write_run
-from tests.system.deployment import TINY_TASK, records
+from rigs.deployment import TINY_TASK, records
+from rigs.made_up_run import record, write_run
 
 
 def runs_in(path):

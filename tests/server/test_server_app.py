@@ -8,8 +8,8 @@ from flwr.app import Context, RecordDict
 from flare_client import client_app
 from flare_common.errors import FlareError
 from flare_server import cli, server_app
-from tests.memory_grid import MemoryGrid
-from tests.system.deployment import TINY_TASK, records
+from rigs.deployment import TINY_TASK, records
+from rigs.memory_grid import MemoryGrid
 
 PROJECT = Path(__file__).parents[2] / "flower-app" / "pyproject.toml"
 DECLARED = tomllib.loads(PROJECT.read_text())["tool"]["flwr"]["app"]["config"]

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from flare_client.identity import Identity
-from flare_common.invite import read_invite
-from flare_server.fleet import Fleet
-from tests.rig import Rig
+from flare_client.link.identity import Identity
+from flare_common.protocol.invite import read_invite
+from flare_server.fleet.register import Fleet
+from rigs.rig import Rig
 
 SETTINGS = {"uplink": "32B", "task": {"width": 8}, "eval_every": 5}
 

@@ -10,7 +10,7 @@ import pytest
 
 from flare_lab.digits import write_digits
 from flare_lab.relay import Relay
-from tests.system.deployment import BIN, Deployment, records, same_weights, wait_until
+from rigs.deployment import BIN, Deployment, records, same_weights, wait_until
 
 
 def simulated(deployment, *settings):

@@ -9,9 +9,9 @@ from flwr.serverapp.strategy import FedAvg
 from safetensors.torch import load_file
 
 from flare_server import FlareStrategy, GatewayGrid
-from tests import tiny_app
-from tests.memory_grid import MemoryGrid
-from tests.system.deployment import Deployment, wait_until
+from rigs import tiny_app
+from rigs.deployment import Deployment, wait_until
+from rigs.memory_grid import MemoryGrid
 
 ROOT = Path(__file__).parents[2]
 RUN_CONFIG = {"steps": tiny_app.STEPS}
@@ -25,7 +25,7 @@ def test_one_device_serves_flowers_fedavg_and_then_flare_beside_a_node(tmp_path,
     nodes = MemoryGrid(tiny_app.app, tmp_path, 1, RUN_CONFIG)
     export = tmp_path / "export.safetensors"
     with Deployment(tmp_path, task=None) as fleet:
-        device = fleet.device(0, 1, "--app", "tests.tiny_app:app", "--stay", "--export", export)
+        device = fleet.device(0, 1, "--app", "rigs.tiny_app:app", "--stay", "--export", export)
         with GatewayGrid(fleet.address, fleet=fleet.fleet, run_config=RUN_CONFIG) as grid:
             (node,) = wait_until(grid.get_node_ids)
             result = alone.start(grid, first, 2, train_config=config)

@@ -14,23 +14,23 @@ import pytest
 import torch
 from torch import nn
 
-from flare_client.device import Device
-from flare_client.store import Store
+from flare_client.rounds.device import Device
+from flare_client.rounds.store import Store
 from flare_common import algorithms
 from flare_common.algorithms.aggregators import Mean
 from flare_common.algorithms.base import Algorithm, WeightedUpdate
 from flare_common.algorithms.compressors import TopPerTensor
+from flare_common.model.weights import Weights
 from flare_common.settings import Settings
 from flare_common.task import Task
-from flare_common.weights import Weights
-from flare_server import global_model
-from flare_server.coordinator import Coordinator
-from flare_server.journal import Journal
-from flare_server.metrics_file import MetricsFile
-from flare_server.run import open_run
-from flare_server.snapshots import Snapshots
+from flare_server.aggregation import global_model
+from flare_server.rounds.coordinator import Coordinator
+from flare_server.storage.checkpoints import Snapshots
+from flare_server.storage.journal import Journal
+from flare_server.storage.metrics_file import MetricsFile
+from flare_server.storage.run import open_run
 from flare_server.transport import Joined, Left, Received
-from tests.system.deployment import records
+from rigs.deployment import records
 
 DEVICES, ROUNDS, SIZE, STEPS = 3, 8, 512, 160
 CRASH_POINTS = [

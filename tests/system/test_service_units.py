@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.deployment import BIN
+from rigs.deployment import BIN
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

@@ -7,8 +7,8 @@ from urllib.request import ProxyHandler, build_opener
 import torch
 from safetensors.torch import save_file
 
-from tests import tiny_task
-from tests.system.deployment import Deployment
+from rigs import tiny_task
+from rigs.deployment import Deployment
 
 WIDTH = 4000
 

@@ -4,7 +4,7 @@ from importlib.metadata import entry_points
 import pytest
 
 from flare_common.algorithms import BUILT_IN
-from flare_common.config import combine
+from flare_common.console.config import combine
 from flare_common.settings import Settings
 from flare_common.task import ENTRY_POINTS, load_task
 from flare_lab.simulation import simulate

@@ -23,7 +23,7 @@ from flare_common.algorithms import BUILT_IN
 from flare_common.settings import Settings
 from flare_common.task import load_task
 from flare_lab.simulation import simulate
-from tests.system.deployment import TINY_TASK, records
+from rigs.deployment import TINY_TASK, records
 
 # Vector instructions round differently, so the recording uses those that every x86 processor has.
 PORTABLE = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "OMP_NUM_THREADS": "1"}

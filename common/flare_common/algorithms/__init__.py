@@ -10,10 +10,10 @@ from flare_common.algorithms.compressors import (
     EstimateCorrection,
     TopPerTensor,
 )
+from flare_common.algorithms.flare.delta import CappedDelta
+from flare_common.algorithms.flare.guides import NoteSquares, Pull, Slope, StepLimit, WarmAdam
+from flare_common.algorithms.flare.update import SignsInBudget
 from flare_common.algorithms.guides import PaperPull, Proximal
-from flare_common.algorithms.recipe_guides import NoteSquares, Pull, Slope, StepLimit, WarmAdam
-from flare_common.algorithms.recipe_server import CappedDelta
-from flare_common.algorithms.recipe_update import SignsInBudget
 from flare_common.errors import FlareError, suggestion
 from flare_common.settings import TrainingSettings
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from flare_common import codec
 from flare_common.algorithms.base import Aggregator, ServerRound, WeightedUpdate
-from flare_common.entries import Entries, Indices
-from flare_common.layout import Layout
+from flare_common.model.entries import Entries, Indices
+from flare_common.model.layout import Layout
 from flare_common.settings import TrainingSettings
 
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from flare_common.entries import Entries
-from flare_common.layout import Layout
+from flare_common.model.entries import Entries
+from flare_common.model.layout import Layout
 from flare_common.settings import TrainingSettings
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from flare_common import codec
 from flare_common.algorithms.base import Compressor, LocalRound
-from flare_common.entries import Entries, Values
-from flare_common.layout import Layout
-from flare_common.selection import add_difference, largest_within
+from flare_common.model.entries import Entries, Values
+from flare_common.model.layout import Layout
+from flare_common.model.selection import add_difference, largest_within
 
 
 def add(a: Tensor, entries: Entries, sign: int = 1) -> None:

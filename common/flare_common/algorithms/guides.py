@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from flare_common.algorithms.base import Guide, LocalRound, stored_values
-from flare_common.selection import chunks
+from flare_common.model.selection import chunks
 
 
 def exact_median(values: Tensor) -> float:

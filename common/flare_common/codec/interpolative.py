@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from flare_common.codec.bits import BLOCK, Flags, Integers, Reader, Run
-from flare_common.entries import Indices
+from flare_common.model.entries import Indices
 
 
 def _steps(count: int) -> list[int]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from flare_common.codec import bits, interpolative
 from flare_common.codec.budget import longest_prefix, scattered_count
-from flare_common.entries import Entries, Indices, Values
+from flare_common.model.entries import Entries, Indices, Values
 
 MAX_SIZE = 1 << (bits.MAX_WIDTH + 1)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import TypedDict
 
-from flare_server.journal import DeviceRecord
+from flare_server.storage.journal import DeviceRecord
 
 TROUBLES = ("failing", "offline", "silent", "unfinished", "slow")
 """The gravest first."""

@@ -2,8 +2,8 @@
 
 from typing import Literal, TypedDict
 
-from flare_common.progress import format_duration
-from flare_common.units import format_size
+from flare_common.console.progress import format_duration
+from flare_common.console.units import format_size
 from flare_server.status.devices import TROUBLES
 from flare_server.status.reading import Status
 from flare_server.wording import count_of

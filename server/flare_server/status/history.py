@@ -7,8 +7,8 @@ from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
-from flare_server import metrics_file
-from flare_server.journal import Record
+from flare_server.storage import metrics_file
+from flare_server.storage.journal import Record
 
 MOST_POINTS = 400
 MOST_CURVES = 128

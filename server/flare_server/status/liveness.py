@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from flare_common.files import replacing
-from flare_server.journal import journal_path
+from flare_common.storage.files import replacing
+from flare_server.storage.journal import journal_path
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from string import Template
 from typing import Any
 
 from flare_common.errors import FlareError
-from flare_common.files import replacing
+from flare_common.storage.files import replacing
 from flare_server.status.headlines import STATE_TONES, headlines, notices
 from flare_server.status.history import History
 from flare_server.status.reading import RunReader, Status

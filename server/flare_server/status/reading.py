@@ -10,13 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypedDict
 
+from flare_common.console.units import parse_duration
 from flare_common.errors import FlareError, TransientError
-from flare_common.units import parse_duration
-from flare_server.journal import Journal, journal_path
 from flare_server.status.devices import Circumstances, DeviceStatus, assess
 from flare_server.status.history import History
 from flare_server.status.liveness import is_live
 from flare_server.status.trend import Trend, leading_metric, trend
+from flare_server.storage.journal import Journal, journal_path
 
 FORMAT = 1
 DENSE_BYTES_PER_WEIGHT = 4

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from flare_common.console.progress import format_duration
+from flare_common.console.units import format_size
 from flare_common.errors import printable
-from flare_common.progress import format_duration
-from flare_common.units import format_size
 from flare_server.status.devices import DeviceStatus
 from flare_server.status.headlines import format_metric, headlines, notices
 from flare_server.status.reading import Status

@@ -16,7 +16,7 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from flare_common.errors import FlareError, printable
-from flare_common.link import split_address
+from flare_common.protocol.link import split_address
 from flare_server.status import page
 from flare_server.status.reading import RunReader, Status
 

@@ -1,7 +1,7 @@
 import pytest
 
 from flare_server.status.devices import Circumstances, assess
-from tests.made_up_run import BEGAN, device
+from rigs.made_up_run import BEGAN, device
 
 NOW = BEGAN + 20
 PACED = {"every": 1800}

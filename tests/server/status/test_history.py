@@ -5,7 +5,7 @@ from statistics import mean
 import pytest
 
 from flare_server.status.history import MOST_CURVES, MOST_POINTS, TRAIN_LOSS, Curve, History, Point
-from tests.made_up_run import BEGAN, append, record
+from rigs.made_up_run import BEGAN, append, record
 
 
 def read(folder, **options):

@@ -14,7 +14,7 @@ from flare_server.status.liveness import is_live, marked_live
 from flare_server.status.page import write_report
 from flare_server.status.reading import RunReader
 from flare_server.status.text import as_text
-from tests.made_up_run import BEGAN, MARKUP, WEIGHTS, device, record, write_run
+from rigs.made_up_run import BEGAN, MARKUP, WEIGHTS, device, record, write_run
 
 NOW = BEGAN + 20
 

@@ -5,7 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from flare_common.errors import FlareError
 from flare_server.progress import watched
-from tests.made_up_run import record
+from rigs.made_up_run import record
 
 
 def test_a_resumed_run_has_each_round_once(tmp_path):

@@ -10,13 +10,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from flare_common.errors import FlareError
-from flare_server.journal import journal_path
 from flare_server.status import web
 from flare_server.status.liveness import marked_live
 from flare_server.status.prometheus import MOST_NAMED_DEVICES
 from flare_server.status.web import status_page
-from tests.made_up_run import MARKUP, append, device, record, write_run
-from tests.system.deployment import wait_until
+from flare_server.storage.journal import journal_path
+from rigs.deployment import wait_until
+from rigs.made_up_run import MARKUP, append, device, record, write_run
 
 AWKWARD = 'a"} 1\nflare_round 9\\'
 

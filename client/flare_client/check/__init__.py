@@ -1,0 +1,1 @@
+"""`flare-client check`."""

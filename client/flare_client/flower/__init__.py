@@ -1,0 +1,1 @@
+"""Flower apps as the learner, and Flower's nodes as the link."""

@@ -1,0 +1,1 @@
+"""The connection to the server. It carries frames and knows nothing of models."""

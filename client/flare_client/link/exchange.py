@@ -1,0 +1,156 @@
+"""One admitted stream on the device: requests in, answers out, and the heartbeat."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from flare_client.link.grpc_stream import Channel, Lost
+from flare_client.link.handshake import Rejected, receive
+from flare_client.link.reconnect import Rest, Route
+from flare_client.link.responder import Answer
+from flare_common.protocol.link import FRAME_BYTES, LONGEST_REST, Timing, parts
+from flare_common.protocol.wire.link_pb2 import Up
+
+
+class _Unanswered(Lost):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Away:
+    """The device has left for a rest, and should dial again at this time on the loop's clock."""
+
+    until: float
+
+
+class Session:
+    def __init__(
+        self,
+        channel: Channel,
+        ask: Callable[[bytes], Awaitable[Answer]],
+        route: Route,
+        timing: Timing,
+        stay: bool,
+    ) -> None:
+        self.answered = 0
+        self._channel = channel
+        self._ask = ask
+        self._route = route
+        self._timing = timing
+        self._stay = stay
+        self._now = asyncio.get_running_loop().time
+        self._requests: asyncio.Queue[tuple[bytes, float]] = asyncio.Queue(maxsize=16)
+        self._replanned = asyncio.Event()
+        self._rest = Rest.BEAT
+        self._due = self._quiet_until = self._woke = 0.0
+        self._last_contact = self._now()
+        self._tested = 0.0
+        self._outcome: Away | Answer | None = None
+
+    async def run(self) -> Away | Answer:
+        """Return when the device leaves for a rest or has given its last answer, or raise."""
+        jobs = [asyncio.create_task(job()) for job in (self._listen, self._answer, self._watch)]
+        try:
+            done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+            errors = [job.exception() for job in jobs if job in done]
+        finally:
+            for job in jobs:
+                job.cancel()
+            await asyncio.gather(*jobs, return_exceptions=True)
+        error = errors[0]
+        assert error is not None
+        if isinstance(error, Lost) and not isinstance(error, Rejected):
+            if not self._channel.ended:
+                self._route.dropped(self._silence(), self._rest)
+            elif self._outcome is not None:
+                return self._outcome
+        if isinstance(error, _Unanswered) and self._now() < self._due - 2 * self._timing.lead:
+            return Away(self._due - self._timing.lead)  # Another would be dropped as well.
+        raise error
+
+    def _silence(self) -> float:
+        """How long the path had been idle when it was put to the test."""
+        return (self._tested or self._now()) - self._last_contact
+
+    async def _listen(self) -> NoReturn:
+        pieces: list[bytes] = []
+        size = 0
+        while True:
+            message = await receive(self._channel)
+            self._route.held(self._silence())
+            self._last_contact, self._tested = self._now(), 0.0
+            match message.WhichOneof("kind"):
+                case "frame" | "part" as kind:
+                    pieces.append(message.frame or message.part)
+                    size += len(pieces[-1])
+                    if size > FRAME_BYTES or self._requests.full():
+                        raise Rejected("the server sent more than a device accepts")
+                    if kind == "frame":
+                        self._requests.put_nowait((b"".join(pieces), self._now()))
+                        pieces, size, self._due = [], 0, 0
+                case "probe":
+                    self._channel.post(Up(here=True))
+                case None:
+                    continue  # It may answer a heartbeat from before the present rest.
+            self._plan(Rest.BEAT)
+
+    async def _answer(self) -> NoReturn:
+        while True:
+            frame, arrived = await self._requests.get()
+            answer = await self._ask(frame)
+            self._due = due = arrived + min(answer.rest, LONGEST_REST)
+            last_answer = bool(answer.fatal) or (answer.finished and not self._stay)
+            rest = Rest.BEAT if last_answer else self._route.plan(due - self._now())
+            for part, last in parts(answer.frame):
+                message = Up(frame=part) if last else Up(part=part)
+                if last and rest is not Rest.BEAT:
+                    message.rest = max(1, math.ceil(due - self._now()))
+                message.leaving = last and (last_answer or rest is Rest.LEAVE)
+                await self._channel.send(message)
+            self.answered += 1
+            self._last_contact = self._now()
+            if last_answer or rest is Rest.LEAVE:
+                # It stands once the server ends the stream, which shows that the answer arrived.
+                self._outcome = answer if last_answer else Away(due - self._timing.lead)
+            else:
+                self._plan(rest)
+            del frame, answer  # Either may be huge, and the next request far off.
+
+    def _plan(self, rest: Rest) -> None:
+        if rest is Rest.BEAT and self._rest is Rest.BEAT:
+            return
+        lead = self._timing.lead
+        self._rest, self._woke = rest, self._now()
+        self._quiet_until = self._due + (lead if rest is Rest.HOLD else -lead)
+        self._replanned.set()
+
+    async def _watch(self) -> NoReturn:
+        """Send heartbeats, and give up on a server that does not answer one."""
+        channel, timing = self._channel, self._timing
+        while True:
+            if self._rest is Rest.BEAT:
+                due = max(min(channel.spoke, channel.heard), self._woke) + self._route.heartbeat
+            else:
+                due = self._quiet_until
+            if self._now() < due:
+                self._replanned.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(due):
+                        await self._replanned.wait()
+                continue
+            # A check must leave time to dial again before the round.
+            patience = timing.probe if self._rest is Rest.CHECK else timing.patience
+            self._tested = self._now()
+            channel.post(Up())
+            try:
+                async with asyncio.timeout(patience):
+                    await channel.until(lambda: channel.heard >= self._tested)
+            except TimeoutError:
+                if self._rest is Rest.BEAT:
+                    self._route.heartbeat_lost()
+                raise _Unanswered("the server did not answer a heartbeat") from None
+            if self._quiet_until <= self._now():  # Unless a new rest began meanwhile.
+                self._plan(Rest.BEAT)

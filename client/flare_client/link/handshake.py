@@ -1,0 +1,76 @@
+"""How a device gets in, and what each refusal means for it."""
+
+from flare_client.link.grpc_stream import Channel, Lost
+from flare_client.link.identity import FILE, Identity
+from flare_common.errors import FlareError
+from flare_common.protocol.link import NAME_LENGTH, WIRE_VERSION
+from flare_common.protocol.wire.link_pb2 import Down, Hello, Refusal, Up
+
+_ASK = "Get a new one with 'flare-server invite' and pass it with --invite."
+_START_OVER = f"delete {FILE} in its state folder and enrol it with a new --invite."
+_NEEDS_A_PERSON = {
+    Refusal.NOT_INVITED: f"The server knows neither this device nor its invite. {_ASK}",
+    Refusal.INVITE_EXPIRED: f"The invite has expired. {_ASK}",
+    Refusal.INVITE_USED: f"The invite is used up: other devices have enrolled with it. {_ASK}",
+    Refusal.REVOKED: f"This device has been revoked. To bring it back, {_START_OVER}",
+    Refusal.CLONE: (
+        "Another device with this identity is connected, so this one is a clone (a copied SD card "
+        "or state folder). Empty its state folder and enrol it with a new --invite."
+    ),
+}
+_MAY_PASS = {
+    Refusal.FULL: "the server has as many devices as it takes",
+    Refusal.BUSY: "the server is busy",
+    Refusal.TOO_LARGE: "the server refused an answer as too large",
+    Refusal.MALFORMED: "the server could not read a message",
+    Refusal.SILENT: "the server heard nothing from this device for too long",
+}
+
+
+class Rejected(Lost):
+    """One end gave up on the stream, for a reason that may pass."""
+
+
+async def greet(channel: Channel, identity: Identity, name: str, process: int) -> None:
+    """Make sure of the server, and only then say who this device is."""
+    if channel.certificate and not identity.knows(channel.certificate):
+        channel.post(Up(challenge=True))
+        if not identity.trust(channel.certificate, (await _expect(channel, "proof")).proof):
+            raise FlareError(
+                "That server is not the one in this device's invite: it belongs to another fleet. "
+                "Check --server here and --fleet there, or pass its own invite with --invite."
+            )
+    hello = Hello(
+        version=WIRE_VERSION,
+        secret=identity.secret,
+        process=process,
+        name=name.encode(errors="replace").decode()[:NAME_LENGTH],
+        token=identity.token,
+    )
+    channel.post(Up(hello=hello))
+    await _expect(channel, "welcome")
+    identity.welcomed()
+
+
+async def receive(channel: Channel) -> Down:
+    """The next message. A refusal is raised."""
+    message = await channel.receive()
+    if not message.HasField("refusal"):
+        return message
+    reason, version = message.refusal.reason, message.refusal.version
+    if reason == Refusal.VERSION:
+        older = "this device" if version > WIRE_VERSION else "the server"
+        raise FlareError(
+            f"The server speaks wire version {version} and this device {WIRE_VERSION}. "
+            f"Upgrade flare-fl on {older}."
+        )
+    if reason in _NEEDS_A_PERSON:
+        raise FlareError(_NEEDS_A_PERSON[reason])
+    raise Rejected(_MAY_PASS.get(reason, "the server refused"))
+
+
+async def _expect(channel: Channel, kind: str) -> Down:
+    message = await receive(channel)
+    if message.WhichOneof("kind") != kind:
+        raise Rejected("what answers there is not a flare server")
+    return message

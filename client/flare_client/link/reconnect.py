@@ -1,0 +1,95 @@
+"""When to dial again and how to spend a rest. No sockets and no clock."""
+
+import math
+import random
+from enum import Enum, auto
+
+from flare_common.protocol.link import Timing
+
+_FIRST_DELAY = 0.25
+_USUAL_CEILING = 20
+_LONGEST_DELAY = 1800
+_CHEAP_ATTEMPT_BYTES = 1000
+_HEARTBEATS_PER_DIAL = 8
+_FIRST_MEMORY, _LONGEST_MEMORY = 8, 512
+
+
+class Backoff:
+    """Quick while a server restarts; slow when attempts cost bytes or it stays away for hours."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._delay = _FIRST_DELAY
+        self._waited = 0.0
+
+    def after(self, cost: int) -> float:
+        """Seconds to wait after a failed attempt that cost so many bytes."""
+        ceiling = min(max(_USUAL_CEILING, self._waited / 180), _LONGEST_DELAY / 3)
+        ceiling *= max(1, cost / _CHEAP_ATTEMPT_BYTES) ** 2
+        self._delay = min(self._delay * 1.5, ceiling, _LONGEST_DELAY)
+        delay = self._delay * random.uniform(0.5, 1)
+        self._waited += delay
+        return delay
+
+
+class Rest(Enum):
+    BEAT = auto()
+    """Go on with heartbeats."""
+    CHECK = auto()
+    """Stay connected in silence, and send one heartbeat shortly before the rest ends."""
+    HOLD = auto()
+    """The same, but the path has held this long before: send it only if the server is late."""
+    LEAVE = auto()
+    """Disconnect, and dial again shortly before the rest ends."""
+
+
+class Route:
+    """What a device has learnt about how long its path keeps a silent connection."""
+
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
+        self.heartbeat = timing.heartbeat
+        self._heartbeats_lost = 0
+        self._held = 0.0
+        self._dropped = math.inf
+        self._rests_since_drop = 0
+        self._memory = _FIRST_MEMORY
+        self._missed_a_round = False
+
+    def plan(self, seconds: float) -> Rest:
+        if seconds < 2 * self._timing.lead:
+            return Rest.BEAT
+        self._rests_since_drop += 1
+        if self._dropped < math.inf and self._rests_since_drop > self._memory:
+            # It may have been a passing outage. Finding out costs bytes, so ask ever less often.
+            self._dropped = math.inf
+            self._memory = min(4 * self._memory, _LONGEST_MEMORY)
+        if seconds < 0.9 * self._dropped:
+            if seconds > 1.1 * self._held + self._timing.lead:
+                return Rest.CHECK
+            self._memory = _FIRST_MEMORY
+            return Rest.CHECK if self._missed_a_round else Rest.HOLD
+        if self.heartbeat < 0.9 * self._dropped and seconds < _HEARTBEATS_PER_DIAL * self.heartbeat:
+            return Rest.BEAT
+        return Rest.LEAVE
+
+    def held(self, silence: float) -> None:
+        self._held = max(self._held, silence)
+        if silence > 0.9 * self.heartbeat:
+            self._heartbeats_lost = 0
+
+    def heartbeat_lost(self) -> None:
+        """Once is an outage. Twice running is a path that forgets sooner than we beat."""
+        self._heartbeats_lost += 1
+        if self._heartbeats_lost == 2:
+            self._heartbeats_lost = 0
+            self.heartbeat = max(self.heartbeat / 2, self._timing.heartbeat / 8)
+
+    def dropped(self, silence: float, rest: Rest) -> None:
+        if silence >= self._timing.lead:
+            self._dropped = min(self._dropped, silence)
+            self._held = 0
+            self._rests_since_drop = 0
+            self._missed_a_round |= rest is Rest.HOLD

@@ -1,0 +1,1 @@
+"""The device's side of the round protocol, and what it keeps between rounds."""

@@ -1,0 +1,233 @@
+"""The device's side of the round protocol: one frame in, one frame out."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+from flare_client.link.responder import Answer
+from flare_client.rounds.export import Exporter
+from flare_client.rounds.progress import DownloadProgress
+from flare_client.rounds.run_state import Participation, settings_in
+from flare_client.rounds.store import Store
+from flare_client.training.learner import DivergedError, Learner, SittingOut
+from flare_common.errors import FlareError, TransientError, printable
+from flare_common.flower.app_terms import FLOWER_MESSAGE
+from flare_common.protocol.brief import ROUND_PROTOCOL, brief_id, layout_in, next_ticket
+from flare_common.protocol.wire import round_pb2 as wire
+from flare_common.settings import TrainingSettings
+
+log = logging.getLogger(__name__)
+
+SAVE_EVERY = 600.0
+DONE = wire.Empty()
+FINAL_OUTCOMES = ("update", "skipped", "scores", "done")
+"""After any other, the server has more to ask, whatever rest it named."""
+
+
+def in_memory(size: int, processor: torch.device) -> Tensor:
+    return torch.empty(size, dtype=torch.float32, device=processor)
+
+
+@dataclass
+class Device:
+    open_learner: Callable[[wire.Brief, TrainingSettings], Learner]
+    store: Store
+    name: str = ""
+    identity: str = ""
+    """Who the device says it is, where the transport cannot tell."""
+    export: Path | None = None
+    save_every: float = SAVE_EVERY
+    """With 0, every frame is saved before it is answered, and may be the process's only one."""
+    objection: Callable[[int], str] = lambda round: ""
+    """Why the device should not work on this round, if it should not."""
+    allocate: Callable[[int, torch.device], Tensor] = in_memory
+    clock: Callable[[], float] = time.monotonic
+    tickets: random.Random = field(default_factory=random.SystemRandom)
+    on_reply: Callable[[wire.Request, wire.Reply], None] = lambda request, reply: None
+    stay: bool = False
+    """Sit out a run that it cannot join, so as to be there for the next."""
+
+    def __post_init__(self) -> None:
+        self._show_download = DownloadProgress()
+        self.run: Participation | None = None
+        self._ticket: int | None = None
+        self._unsaved = False
+        self._save_at = self.clock() + self.save_every
+        self._exporter = Exporter(self.export, self.clock)
+        self._refusals: dict[bytes, wire.Reply] = {}
+        """For the last brief that it could not join, if any."""
+        self._trouble = ""
+        self._last_excuse = ""
+
+    def answer(self, frame: bytes) -> Answer:
+        request, fatal = wire.Request(), ""
+        try:
+            if frame.startswith(FLOWER_MESSAGE):
+                raise FlareError("The server runs a Flower app. Name its ClientApp with --app.")
+            request.ParseFromString(frame)
+            reply = self._reply(request)
+        except TransientError:
+            raise
+        except (FlareError, DecodeError) as error:
+            fatal = printable(str(error))
+            reply = wire.Reply(failure=wire.Failure(text=fatal))
+        reply.ticket = request.ticket
+        self.on_reply(request, reply)
+        finished = request.HasField("finish") and reply.HasField("done")
+        if finished:
+            self._save_at = self.clock()
+        if finished or request.HasField("buffers"):
+            self._exporter.hurry()  # The next chance may be long in coming.
+        if not self.save_every:
+            self.save()
+        self.idle()
+        rest = request.rest if reply.WhichOneof("outcome") in FINAL_OUTCOMES else 0
+        return Answer(reply.SerializeToString(), rest, finished, fatal)
+
+    def idle(self) -> None:
+        try:
+            try:
+                self._exporter.update(self.run)
+            finally:
+                if self.clock() >= self._save_at:
+                    self.save()
+        except TransientError as error:
+            if str(error) != self._trouble:
+                log.warning("%s Training goes on.", error)
+            self._trouble = str(error)
+
+    def close(self) -> None:
+        """Bring the state and the export up to date, or raise."""
+        self.save()
+        self._exporter.hurry()
+        self._exporter.update(self.run)
+
+    def save(self) -> None:
+        self._save_at = self.clock() + self.save_every
+        if self.run and self._unsaved:
+            self.store.save(self.run, None if self.save_every else self._ticket)
+            self._unsaved = False
+
+    def _reply(self, request: wire.Request) -> wire.Reply:
+        job = request.WhichOneof("job")
+        if job == "greeting":
+            return self._greet(request.greeting)
+        if job == "brief":
+            return self._begin_session(request.brief)
+        if self.run is None and not self.save_every and (stored := self.store.brief()):
+            self._join(stored)
+        run = self.run
+        if run is None or self._ticket is None or request.ticket != next_ticket(self._ticket):
+            return wire.Reply(lost=DONE)
+        self._ticket, self._unsaved = request.ticket, True
+        try:
+            run.follow(request, self.store.keep_block)
+        except (ValueError, IndexError, RuntimeError) as error:
+            self.run = None  # It may be half changed, so it must not be saved.
+            raise FlareError(f"The server sent a model that does not fit: {error}.") from error
+        self._show_download(request)
+        if not request.HasField("digest"):
+            return wire.Reply(done=DONE)
+        if not run.whole:
+            return wire.Reply(digests=run.replica.digests.tobytes())
+        return self._work(run, request)
+
+    def _work(self, run: Participation, request: wire.Request) -> wire.Reply:
+        def check_allowed() -> None:
+            if excuse := self.objection(request.round + 1):
+                raise SittingOut(excuse)
+
+        try:
+            match request.WhichOneof("job"):
+                case "train":
+                    reply = run.train(request.train, check_allowed)
+                case "calibrate":
+                    check_allowed()
+                    reply = run.calibrate()
+                case "validate":
+                    check_allowed()
+                    reply = run.validate()
+                case _:
+                    reply = wire.Reply(done=DONE)
+        except SittingOut as excuse:
+            if str(excuse) != self._last_excuse:
+                log.info("%s sits out: %s.", self.name or "This device", excuse)
+            self._last_excuse = str(excuse)
+            return wire.Reply(skipped=str(excuse))
+        except Exception as error:  # The task's own code may raise anything.
+            text = printable(f"{type(error).__name__}: {error}")
+            if text != self._last_excuse:
+                log.exception(
+                    "%s fails in round %d.", self.name or "This device", request.round + 1
+                )
+            self._last_excuse = text
+            diverged = isinstance(error, DivergedError)
+            return wire.Reply(failure=wire.Failure(text=text, diverged=diverged))
+        self._last_excuse = ""
+        return reply
+
+    def _greet(self, greeting: wire.Greeting) -> wire.Reply:
+        if greeting.version != ROUND_PROTOCOL:
+            older = "this device" if greeting.version > ROUND_PROTOCOL else "the server"
+            raise FlareError(
+                f"The server speaks round protocol {greeting.version} and this device "
+                f"{ROUND_PROTOCOL}. Upgrade flare-fl on {older}."
+            )
+        if refusal := self._refusals.get(greeting.brief):
+            return refusal
+        known = self.run.brief if self.run else self.store.brief()
+        if known is None or brief_id(known) != greeting.brief:
+            return wire.Reply(unbriefed=DONE)
+        return self._begin_session(known)
+
+    def _begin_session(self, brief: wire.Brief) -> wire.Reply:
+        try:
+            run = self.run if self.run and self.run.brief.run == brief.run else self._join(brief)
+            run.rebrief(brief)
+        except FlareError as error:
+            if not self.stay or isinstance(error, TransientError):
+                raise
+            log.error("%s This device waits for the next run.", error)
+            refusal = wire.Reply(failure=wire.Failure(text=printable(str(error))))
+            self._refusals = {brief_id(brief): refusal}
+            return refusal
+        # The device picks the tickets, so that no request of an earlier session can match.
+        self._ticket, self._unsaved = self.tickets.getrandbits(32), True
+        status = wire.Status(
+            ticket=self._ticket,
+            round=run.replica.round,
+            whole=run.whole,
+            exports=self.export is not None,
+            identity=self.identity,
+            name=self.name if self.identity else "",
+        )
+        return wire.Reply(status=status)
+
+    def _join(self, brief: wire.Brief) -> Participation:
+        self.save()
+        self.run = None  # Frees the last run's memory.
+        try:
+            layout = layout_in(brief)
+            learner = self.open_learner(brief, settings_in(brief))
+        except FlareError:
+            raise
+        except Exception as error:
+            log.exception("The model could not be built.")
+            raise FlareError(f"The model could not be built: {error!r}.") from error
+        if difference := learner.weights.layout.difference(layout, "the server's"):
+            raise FlareError(
+                f"This device's model differs from the server's: {difference}. "
+                "Give both the same task."
+            )
+        processor = learner.weights.processor
+        run = Participation(brief, learner, lambda size: self.allocate(size, processor))
+        self._ticket = self.store.restore(run)
+        self.run = run
+        return run

@@ -1,0 +1,128 @@
+"""A device's part in one run: following the server's model and answering its jobs."""
+
+import logging
+from collections.abc import Callable
+
+from torch import Tensor
+
+from flare_client.rounds.residual import Residual
+from flare_client.training.learner import Learner
+from flare_common import codec
+from flare_common.algorithms import find_algorithm
+from flare_common.errors import FlareError
+from flare_common.model.layout import Role
+from flare_common.model.replica import Replica
+from flare_common.protocol.brief import read_buffers, write_buffers
+from flare_common.protocol.wire import round_pb2 as wire
+from flare_common.settings import TrainingSettings
+
+log = logging.getLogger(__name__)
+
+
+def settings_in(brief: wire.Brief) -> TrainingSettings:
+    try:
+        return TrainingSettings.model_validate_json(brief.settings)
+    except ValueError as error:
+        raise FlareError(
+            "The server sent settings that this device does not know. Upgrade flare-fl here."
+        ) from error
+
+
+class Participation:
+    def __init__(
+        self, brief: wire.Brief, learner: Learner, allocate: Callable[[int], Tensor]
+    ) -> None:
+        self.learner = learner
+        self.layout = learner.weights.layout
+        self.rebrief(brief)
+        self.replica = Replica(
+            learner.weights, allocate(self.layout.size).copy_(learner.weights.flat)
+        )
+        keeps = self.algorithm.compressor(self.layout, self.settings).keeps_residual
+        self.residual = Residual(allocate(self.layout.size if keeps else 0).zero_())
+        self.whole = False
+        """The replica matched the last digest it was given."""
+        self.buffers: dict[str, Tensor] | None = None
+        """The fleet's pooled buffers, if they have come for the replica's round."""
+
+    def rebrief(self, brief: wire.Brief) -> None:
+        settings = settings_in(brief)
+        self.algorithm = find_algorithm(settings.algorithm)
+        self.brief, self.settings = brief, settings
+
+    def follow(self, request: wire.Request, keep_block: Callable[[int, bytes], None]) -> None:
+        """Apply what the request brings. `keep_block` stores blocks that a save leaves out."""
+        replica = self.replica
+        start = request.round - len(request.deltas)
+        should_match = self.whole and start == replica.round
+        if start < replica.round:
+            self._start_over("The server is back at an earlier round")
+        if request.round != replica.round:
+            self.buffers = None
+        replica.round = start
+        for delta in request.deltas:
+            replica.apply(codec.decode(delta, self.layout.size))
+        for block in request.blocks:
+            self.write_block(block.number, block.data, keep_block)
+        if request.HasField("buffers"):
+            self.buffers = read_buffers(request.buffers, self.layout)
+        self.whole = request.HasField("digest") and request.digest == replica.digest
+        if should_match and request.HasField("digest") and not self.whole:
+            self._start_over("The replica differs from the server's model")
+
+    def write_block(
+        self, number: int, data: bytes, keep_block: Callable[[int, bytes], None]
+    ) -> None:
+        self.replica.write_block(number, data)
+        if self.layout.blocks[number].tensor.role is not Role.TRAINED:
+            keep_block(int(self.replica.digests[number]), data)
+
+    def train(self, job: wire.Train, check_allowed: Callable[[], None]) -> wire.Reply:
+        residual = self.residual
+        settings = self.algorithm.settings_at(self.settings, job.loss_ratio)
+        compressor = self.algorithm.compressor(self.layout, settings)
+        if job.counted < residual.counted:
+            self._start_over("The server has lost updates that it had counted", job.counted)
+        elif job.recovery.complete:
+            residual.recover(compressor, job.recovery.updates)
+        elif job.HasField("recovery"):
+            residual.clear(job.counted)
+        if not residual.hear(job.counted):
+            if compressor.keeps_residual:
+                log.warning(
+                    "This device saved nothing after round %d, so its unsent work since is lost.",
+                    residual.trained,
+                )
+            return wire.Reply(forgot_since=residual.counted)
+        update = residual.pending
+        repeated = update and update.round == self.replica.round + 1
+        if not (update and repeated and len(update.payload) <= compressor.limit):
+            residual.take_back(compressor)
+            check_allowed()
+            update = residual.train(self.learner, self.replica, self.algorithm.guides, compressor)
+        return wire.Reply(
+            update=wire.Update(
+                payload=update.payload,
+                examples=min(update.examples, 2**32 - 1),
+                loss=update.loss,
+                residual_norm=residual.norm(),
+            )
+        )
+
+    def calibrate(self) -> wire.Reply:
+        self.learner.weights.load(self.replica.values)
+        buffers = self.learner.calibrate(self.replica.round, self.settings)
+        return wire.Reply(buffers=write_buffers(buffers, self.layout))
+
+    def validate(self) -> wire.Reply:
+        self.load_model()
+        totals = self.learner.validate(self.replica.round, self.settings)
+        scores = {name: wire.Scores.Total(sum=s, count=c) for name, (s, c) in totals.items()}
+        return wire.Reply(scores=wire.Scores(totals=scores))
+
+    def load_model(self) -> None:
+        self.learner.weights.load(self.replica.values, self.buffers)
+
+    def _start_over(self, cause: str, counted: int = 0) -> None:
+        log.warning("%s, so this device drops its unsent work.", cause)
+        self.residual.clear(counted)

@@ -1,0 +1,118 @@
+"""The server's half of `flare`. docs/algorithm.md says what each part adds."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from flare_common import codec
+from flare_common.algorithms.aggregators import sum_sparse, total_weight
+from flare_common.algorithms.base import Aggregator, ServerRound, WeightedUpdate
+from flare_common.algorithms.flare.scales import entries_worth_sending, weight_scale
+from flare_common.model.entries import Indices, Values
+from flare_common.model.layout import Layout
+from flare_common.model.selection import GROUP, group_count, largest, members
+from flare_common.settings import TrainingSettings
+
+LONE_GAIN = 5.0
+DECAY = 0.98
+RESCALE_EVERY = 500
+FIRST_STRETCH = 3.0
+MOST_STRETCH = 16.0
+"""On a plateau the slope never turns, and a longer stride can saturate a model for good."""
+FASTEST_GROWTH = 3.5
+"""In a round. A slope says that the stride was short, but not by how much."""
+MOST_HALVINGS = 4
+
+
+def ceiling(round: int) -> float:
+    """The longest stride: long while the model is rough, and never less than 0.02."""
+    return 0.02 + 0.3 / (1 + round / 50)
+
+
+def overshoot(updates: int, candidates: int) -> float:
+    """How far below zero the slope is held, since the best stride goes a little too far.
+
+    One device's slope is mostly its own noise, the more so when the delta came from many. And each
+    entry that overshoots adds noise to the model, so a large delta may overshoot less.
+    """
+    return min(0.2 / math.sqrt(updates), 1.75 / math.sqrt(candidates))
+
+
+class CappedDelta(Aggregator):
+    """Adds the updates to the server's own residual, and sends what fits the downlink.
+
+    Sparse updates rarely overlap, so a plain mean would shrink each of n updates n-fold. A
+    coordinate that c of them name gets `min(5, n/c)` times the mean. Few coordinates move in a
+    round, so those that do take a longer stride, and one that then swings back is damped.
+    """
+
+    def __init__(self, layout: Layout, settings: TrainingSettings) -> None:
+        super().__init__(layout, settings)
+        self.residual = np.zeros(layout.size, dtype=np.float32)
+        """Held over `scale`, so that decay touches one number."""
+        self.maxima = np.zeros(group_count(layout.size), dtype=np.float32)
+        self.swings = np.zeros(layout.size, dtype=np.int8)
+        """The sign of each coordinate's last move, times one more than its halvings."""
+        self.stretch = np.array([FIRST_STRETCH])
+        """The stride over the mean magnitude of the entries sent."""
+        self.state = {
+            name: getattr(self, name) for name in ("residual", "maxima", "swings", "stretch")
+        }
+
+    def aggregate(self, updates: Sequence[WeightedUpdate], server: ServerRound) -> bytes:
+        scale = self._decay(server.k)
+        sums, total = sum_sparse(updates), total_weight(updates)
+        gain = np.minimum(LONE_GAIN, total / sums.senders) * 0.5 ** self._halvings(sums.indices)
+        self._add(sums.indices, sums.values / total * gain / scale)
+
+        size, budget = self.layout.size, self.settings.downlink
+        assert budget is not None
+        count = entries_worth_sending(size, budget, multiple=2)
+        indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
+        longest = ceiling(server.k) * weight_scale(server.g)
+        stretch = self._stretch_for(updates, server.k, count)
+        delta, sent = codec.encode_signs(
+            indices, values, size, budget, lambda mean: min(stretch * mean * scale, longest)
+        )
+        if sent.indices is not None and len(sent):
+            signs, mean = np.sign(sent.values), np.abs(values[: len(sent)]).mean()
+            self._add(sent.indices, -signs * mean)
+            self._note_swings(sent.indices, signs)
+            # Past the ceiling, more stretch would only have to be unlearnt later.
+            self.stretch[0] = min(stretch, longest / (float(mean) * scale))
+        return delta
+
+    def _stretch_for(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
+        """Longer if the devices find that the last delta fell short, and shorter if not."""
+        slopes = [(u.entries.slope, u.weight) for u in updates if u.entries.slope is not None]
+        stretch = float(self.stretch[0])
+        if slopes:
+            values, weights = zip(*slopes, strict=True)
+            error = np.average(values, weights=weights) + overshoot(len(updates), count)
+            stretch *= min(math.exp(max(0.3, 3 / math.sqrt(round)) * error), FASTEST_GROWTH)
+        return min(max(stretch, 1.0), MOST_STRETCH)
+
+    def _decay(self, round: int) -> float:
+        if not (since := round % RESCALE_EVERY):
+            for values in (self.residual, self.maxima):
+                values *= DECAY**RESCALE_EVERY
+        return DECAY**since
+
+    def _halvings(self, indices: Indices) -> NDArray[np.int8]:
+        halvings: NDArray[np.int8] = np.maximum(np.abs(self.swings[indices]) - 1, 0)
+        return halvings
+
+    def _note_swings(self, indices: Indices, signs: Values) -> None:
+        """Halve the gain where a move turns, and double it where it goes on."""
+        agreement = np.sign(self.swings[indices]) * signs
+        halvings = np.clip(self._halvings(indices) - agreement, 0, MOST_HALVINGS)
+        self.swings[indices] = signs * (halvings + 1)
+
+    def _add(self, indices: Indices, values: NDArray[np.floating]) -> None:
+        self.residual[indices] += values
+        groups = np.unique(indices // GROUP)
+        rows = torch.from_numpy(members(torch.from_numpy(self.residual), groups))
+        self.maxima[groups] = rows.abs_().amax(1).numpy()

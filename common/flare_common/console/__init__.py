@@ -1,0 +1,1 @@
+"""What the commands share: settings files, units, progress and exit codes."""

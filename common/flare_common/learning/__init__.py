@@ -1,0 +1,1 @@
+"""What training and scoring a task's model need on either end."""

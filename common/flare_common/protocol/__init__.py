@@ -1,0 +1,1 @@
+"""What a device and the server say to each other."""

@@ -1,0 +1,76 @@
+"""What a device is told once about a run, and the buffers that travel at evaluations."""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flare_common.model.digest import Digests
+from flare_common.model.layout import Layout, Role, TensorSpec
+from flare_common.protocol.wire import round_pb2 as wire
+from flare_common.settings import TrainingSettings
+from flare_common.task import Task
+
+ROUND_PROTOCOL = 2
+
+
+def next_ticket(ticket: int) -> int:
+    return (ticket + 1) % 2**32
+
+
+def write_brief(
+    run: bytes, task: Task, settings: TrainingSettings, layout: Layout, origin: Digests
+) -> wire.Brief:
+    return wire.Brief(
+        run=run,
+        task=task.name,
+        task_installed=task.installed,
+        task_version=task.version,
+        settings=settings.model_dump_json(include={*TrainingSettings.model_fields}),
+        tensors=[wire.Tensor(**spec._asdict()) for spec in layout.tensors],
+        origin=origin.tobytes(),
+    )
+
+
+def brief_id(brief: wire.Brief) -> bytes:
+    return hashlib.sha256(brief.run + brief.settings.encode()).digest()[:8]
+
+
+def layout_in(brief: wire.Brief) -> Layout:
+    for tensor in brief.tensors:
+        if not isinstance(vars(torch).get(tensor.dtype), torch.dtype):
+            raise ValueError(f"{tensor.dtype!r} is not a type of tensor")
+    return Layout(TensorSpec(t.name, tuple(t.shape), t.dtype, Role(t.role)) for t in brief.tensors)
+
+
+def read_digests(data: bytes, layout: Layout) -> Digests:
+    if len(data) != 8 * len(layout.blocks):
+        raise ValueError("the digests do not match the model's blocks")
+    return np.frombuffer(data, dtype="<u8")
+
+
+def write_buffers(buffers: Mapping[str, Tensor], layout: Layout) -> wire.Buffers:
+    return wire.Buffers(
+        tensors={
+            position: buffers[spec.name].cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+            for position, spec in enumerate(layout.travelling)
+            if spec.name in buffers and spec.size
+        }
+    )
+
+
+def read_buffers(message: wire.Buffers, layout: Layout) -> dict[str, Tensor]:
+    buffers = {}
+    for position, data in message.tensors.items():
+        if position >= len(layout.travelling):
+            raise ValueError("the model has no such buffer")
+        spec = layout.travelling[position]
+        if len(data) != spec.held_bytes:
+            raise ValueError(f"the buffer {spec.name} has the wrong length")
+        tensor = torch.frombuffer(bytearray(data), dtype=spec.torch_dtype).view(spec.shape)
+        if not tensor.isfinite().all() or (spec.name.endswith("running_var") and tensor.min() < 0):
+            raise ValueError(f"the buffer {spec.name} holds impossible values")
+        buffers[spec.name] = tensor
+    return buffers

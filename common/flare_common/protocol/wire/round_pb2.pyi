@@ -1,0 +1,230 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Request(_message.Message):
+    __slots__ = ("ticket", "round", "deltas", "blocks", "digest", "buffers", "rest", "blocks_left", "greeting", "brief", "train", "calibrate", "validate", "finish")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    DELTAS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BUFFERS_FIELD_NUMBER: _ClassVar[int]
+    REST_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    BRIEF_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATE_FIELD_NUMBER: _ClassVar[int]
+    VALIDATE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    round: int
+    deltas: _containers.RepeatedScalarFieldContainer[bytes]
+    blocks: _containers.RepeatedCompositeFieldContainer[Block]
+    digest: int
+    buffers: Buffers
+    rest: int
+    blocks_left: int
+    greeting: Greeting
+    brief: Brief
+    train: Train
+    calibrate: Empty
+    validate: Validate
+    finish: Empty
+    def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., deltas: _Optional[_Iterable[bytes]] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., digest: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., rest: _Optional[int] = ..., blocks_left: _Optional[int] = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ..., brief: _Optional[_Union[Brief, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., calibrate: _Optional[_Union[Empty, _Mapping]] = ..., validate: _Optional[_Union[Validate, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("ticket", "update", "done", "status", "unbriefed", "lost", "digests", "forgot_since", "buffers", "scores", "skipped", "failure")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    UNBRIEFED_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    FORGOT_SINCE_FIELD_NUMBER: _ClassVar[int]
+    BUFFERS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    update: Update
+    done: Empty
+    status: Status
+    unbriefed: Empty
+    lost: Empty
+    digests: bytes
+    forgot_since: int
+    buffers: Buffers
+    scores: Scores
+    skipped: str
+    failure: Failure
+    def __init__(self, ticket: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., unbriefed: _Optional[_Union[Empty, _Mapping]] = ..., lost: _Optional[_Union[Empty, _Mapping]] = ..., digests: _Optional[bytes] = ..., forgot_since: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., skipped: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Greeting(_message.Message):
+    __slots__ = ("version", "brief")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    BRIEF_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    brief: bytes
+    def __init__(self, version: _Optional[int] = ..., brief: _Optional[bytes] = ...) -> None: ...
+
+class Brief(_message.Message):
+    __slots__ = ("run", "task", "task_installed", "task_version", "settings", "tensors", "origin")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    TASK_INSTALLED_FIELD_NUMBER: _ClassVar[int]
+    TASK_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    run: bytes
+    task: str
+    task_installed: bool
+    task_version: str
+    settings: str
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    origin: bytes
+    def __init__(self, run: _Optional[bytes] = ..., task: _Optional[str] = ..., task_installed: bool = ..., task_version: _Optional[str] = ..., settings: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origin: _Optional[bytes] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("name", "shape", "dtype", "role")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    role: str
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., role: _Optional[str] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("ticket", "round", "whole", "exports", "identity", "name")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    EXPORTS_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    round: int
+    whole: bool
+    exports: bool
+    identity: str
+    name: str
+    def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., whole: bool = ..., exports: bool = ..., identity: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Block(_message.Message):
+    __slots__ = ("number", "data")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    data: bytes
+    def __init__(self, number: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Train(_message.Message):
+    __slots__ = ("counted", "recovery", "loss_ratio", "config", "wants_metrics")
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_FIELD_NUMBER: _ClassVar[int]
+    LOSS_RATIO_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    WANTS_METRICS_FIELD_NUMBER: _ClassVar[int]
+    counted: int
+    recovery: Recovery
+    loss_ratio: float
+    config: str
+    wants_metrics: bool
+    def __init__(self, counted: _Optional[int] = ..., recovery: _Optional[_Union[Recovery, _Mapping]] = ..., loss_ratio: _Optional[float] = ..., config: _Optional[str] = ..., wants_metrics: bool = ...) -> None: ...
+
+class Validate(_message.Message):
+    __slots__ = ("config",)
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    config: str
+    def __init__(self, config: _Optional[str] = ...) -> None: ...
+
+class Recovery(_message.Message):
+    __slots__ = ("complete", "updates")
+    class UpdatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    complete: bool
+    updates: _containers.ScalarMap[int, bytes]
+    def __init__(self, complete: bool = ..., updates: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("payload", "examples", "loss", "residual_norm", "metrics")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    RESIDUAL_NORM_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    examples: int
+    loss: float
+    residual_norm: float
+    metrics: _containers.ScalarMap[str, float]
+    def __init__(self, payload: _Optional[bytes] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., residual_norm: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class Buffers(_message.Message):
+    __slots__ = ("tensors",)
+    class TensorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.ScalarMap[int, bytes]
+    def __init__(self, tensors: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
+class Scores(_message.Message):
+    __slots__ = ("totals",)
+    class Total(_message.Message):
+        __slots__ = ("sum", "count")
+        SUM_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        sum: float
+        count: float
+        def __init__(self, sum: _Optional[float] = ..., count: _Optional[float] = ...) -> None: ...
+    class TotalsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Scores.Total
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Scores.Total, _Mapping]] = ...) -> None: ...
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    totals: _containers.MessageMap[str, Scores.Total]
+    def __init__(self, totals: _Optional[_Mapping[str, Scores.Total]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("text", "diverged")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    DIVERGED_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    diverged: bool
+    def __init__(self, text: _Optional[str] = ..., diverged: bool = ...) -> None: ...

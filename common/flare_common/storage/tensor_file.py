@@ -1,0 +1,91 @@
+"""Private state on disk: flat tensors and a few facts, versioned, checksummed and atomic."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from flare_common.errors import FlareError, TransientError
+from flare_common.storage.files import replacing
+
+FORMAT = 1
+SLICE = 1 << 21
+
+
+class DamagedFileError(FlareError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path} is damaged: {cause}.")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+    flat = {name: tensor.detach().cpu().view(-1) for name, tensor in tensors.items()}
+    checksums = {name: _checksum(tensor) for name, tensor in flat.items()}
+    header = json.dumps({"format": FORMAT, "facts": facts, "checksums": checksums})
+    write_safetensors(path, flat, {"header": header, "crc": zlib.crc32(header.encode())}, 0o600)
+
+
+def write_safetensors(
+    path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, object], mode: int = 0o644
+) -> None:
+    with replacing(path, mode) as draft:
+        try:
+            save_file(tensors, draft, {key: str(value) for key, value in metadata.items()})
+        except SafetensorError as error:
+            raise TransientError(f"Cannot write {path}: {error}.") from error
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._opened() as file:
+            metadata = file.metadata() or {}
+            if metadata["crc"] != str(zlib.crc32(metadata["header"].encode())):
+                raise DamagedFileError(path, "its header fails its checksum")
+        header = json.loads(metadata["header"])
+        if header["format"] > FORMAT:
+            raise FlareError(f"{path} was written by a later flare-fl. Upgrade to open it.")
+        self.facts: dict[str, Any] = header["facts"]
+        self._checksums = header["checksums"]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checksums
+
+    def read(self, name: str) -> Tensor:
+        with self._opened() as file:
+            tensor: Tensor = file.get_tensor(name).clone()
+        self._check(name, _checksum(tensor))
+        return tensor
+
+    def read_into(self, name: str, target: Tensor) -> None:
+        checksum = 0
+        flat = target.detach().view(-1)
+        for start in range(0, len(flat), SLICE):
+            # Opened for each slice, so that the file's mapped pages never add up in memory.
+            with self._opened() as file:
+                piece = file.get_slice(name)[start : min(start + SLICE, len(flat))]
+                flat[start : start + SLICE] = piece
+                checksum = _checksum(piece, checksum)
+        self._check(name, checksum)
+
+    def _check(self, name: str, checksum: int) -> None:
+        if checksum != self._checksums.get(name):
+            raise DamagedFileError(self.path, f"'{name}' fails its checksum")
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            with safe_open(self.path, "pt") as file:
+                yield file
+        except (SafetensorError, KeyError, FileNotFoundError) as error:
+            raise DamagedFileError(self.path, error) from error
+
+
+def _checksum(tensor: Tensor, start: int = 0) -> int:
+    return zlib.crc32(tensor.view(torch.uint8).numpy().data, start) if len(tensor) else start

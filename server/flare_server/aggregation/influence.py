@@ -1,0 +1,56 @@
+"""How much each device may count: by its data, and never by an absurd claim."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median_low
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flare_common.model.entries import Entries
+from flare_common.model.layout import Layout
+
+MAX_WEIGHT = 2.0
+USUAL_NORM_FALL = 0.95
+USUAL_NORM_FLOOR = 0.05
+"""Of its peak. Or a fleet with nothing left to learn would silence a device with new data."""
+LONE_NORM_RISE = 1.2
+ABSURD = 100.0
+BUFFER_LIMIT = 20.0
+
+
+def norm(update: Entries) -> float:
+    return float(np.sqrt(np.einsum("i,i", update.values, update.values, dtype=np.float64)))
+
+
+def weights_by_examples(examples: Sequence[int]) -> list[float]:
+    """In proportion to the examples held, up to twice the median device's."""
+    middle = max(1, median_low(examples))
+    return [min(max(1, count) / middle, MAX_WEIGHT) for count in examples]
+
+
+def usual_norm(norms: Sequence[float], before: float, peak: float) -> float:
+    """The round's median. It falls slowly, and a device that is alone can only nudge it."""
+    moving = [value for value in norms if value]
+    now = median_low(moving) if moving else before
+    if len(moving) == 1 and before:
+        now = min(now, before * LONE_NORM_RISE)
+    return max(now, before * USUAL_NORM_FALL, peak * USUAL_NORM_FLOOR)
+
+
+def scale_within(norm: float, limit: float) -> float:
+    """Scales an update down to the limit, and one that is absurdly far past it towards nothing."""
+    return 1.0 if norm <= limit else limit / norm * min(1.0, ABSURD * limit / norm)
+
+
+def pool_buffers(reports: Sequence[Mapping[str, Tensor]], layout: Layout) -> dict[str, Tensor]:
+    """The mean of each buffer over the devices, leaving out any far beyond the median's size."""
+    pooled = {}
+    for spec in layout.travelling:
+        if values := [report[spec.name].double() for report in reports if spec.name in report]:
+            sizes = [float(value.abs().max()) for value in values]
+            limit = BUFFER_LIMIT * max(1.0, median_low(sizes))
+            sane = torch.stack([v for v, size in zip(values, sizes, strict=True) if size <= limit])
+            # Sorted, so that the order of arrival cannot change the rounding.
+            pooled[spec.name] = sane.sort(0).values.mean(0).to(spec.torch_dtype)
+    return pooled

@@ -1,0 +1,1 @@
+"""Who may take part: invites, enrolled devices and the server's certificate."""

@@ -1,0 +1,217 @@
+"""A fleet: the authority that devices trust, the invites, and the register of devices.
+
+All of it is one SQLite file, so any number of processes may use a fleet at once.
+"""
+
+import hashlib
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from platformdirs import user_data_path
+
+from flare_common.errors import FlareError, TransientError, printable, suggestion
+from flare_common.protocol.invite import TOKEN_BYTES, Invite, find_invites, parse_invite
+from flare_common.protocol.link import endorsement
+from flare_common.protocol.wire.link_pb2 import Refusal
+from flare_server.fleet.certificates import leaf, new_certificate, read_certificate
+
+FORMAT = 1
+MAX_DEVICES = 100_000
+
+_SCHEMA = (
+    "CREATE TABLE keys (authority BLOB NOT NULL, chain BLOB NOT NULL, key BLOB NOT NULL)",
+    "CREATE TABLE invites (token_hash BLOB PRIMARY KEY, places INTEGER, expires REAL)",
+    """CREATE TABLE devices (identity TEXT PRIMARY KEY, secret_hash BLOB NOT NULL,
+        name TEXT NOT NULL, enrolled REAL NOT NULL, revoked INTEGER NOT NULL DEFAULT 0)""",
+    "CREATE INDEX revoked_devices ON devices (identity) WHERE revoked",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class Refused(Exception):
+    """A device may not go on, for a reason that it is told."""
+
+    def __init__(self, reason: Refusal.Reason) -> None:
+        super().__init__(Refusal.Reason.Name(reason).lower().replace("_", " "))
+        self.reason = reason
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    identity: str
+    name: str
+    enrolled: float
+    """Seconds since 1970, by the server's clock."""
+    revoked: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    chain: bytes
+    key: bytes = field(repr=False)
+    proof: bytes
+    """The authority's word that the chain's first certificate is this fleet's."""
+
+
+def identity_of(secret: bytes) -> str:
+    """A device's public name. It has 60 bits, so that it also serves as a node id."""
+    return _hash(secret).hex()[:15]
+
+
+class Fleet:
+    def __init__(self, folder: str | Path | None = None) -> None:
+        """The default is one fleet for this user account."""
+        usual = user_data_path("flare-fl", appauthor=False) / "fleet"
+        folder = self.folder = Path(folder or usual).expanduser()
+        self._path = folder / "fleet.db"
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Only when absent: closing a descriptor would drop this process's SQLite locks.
+            if not self._path.exists():
+                self._path.touch(0o600)
+        except OSError as error:
+            raise FlareError(f"Cannot use the fleet folder {folder}: {error.strerror}.") from error
+        with self._transaction() as db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version == 0:
+                for statement in _SCHEMA:
+                    db.execute(statement)
+                seed = Ed25519PrivateKey.generate().private_bytes_raw()
+                db.execute("INSERT INTO keys VALUES (?, ?, ?)", (seed, *new_certificate()))
+            elif version != FORMAT:
+                raise FlareError(
+                    f"The fleet in {folder} has format {version}, and this flare-fl reads format "
+                    f"{FORMAT}. Use the flare-fl that made it."
+                )
+            (seed,) = db.execute("SELECT authority FROM keys").fetchone()
+        self._authority = Ed25519PrivateKey.from_private_bytes(seed)
+
+    def invite(self, devices: int | None = 1, expires: float | None = None) -> str:
+        """Let `devices` enrol within `expires` seconds. None sets no limit."""
+        if devices is not None and not 1 <= devices <= MAX_DEVICES:
+            raise FlareError(f"An invite is for 1 to {MAX_DEVICES:,} devices, not {devices}.")
+        if expires is not None and not expires > 0:
+            raise FlareError("An invite must expire in the future. Give a duration above zero.")
+        token = secrets.token_bytes(TOKEN_BYTES)
+        deadline = None if expires is None else time.time() + expires
+        with self._transaction() as db:
+            db.execute("INSERT INTO invites VALUES (?, ?, ?)", (_hash(token), devices, deadline))
+        return Invite(self._authority.public_key().public_bytes_raw(), token).text()
+
+    def revoke(self, name_or_identity: str) -> Device | None:
+        """Shut a device out and return it. Given an invite's text, withdraw that invite."""
+        if find_invites(name_or_identity):
+            self._withdraw(parse_invite(name_or_identity))
+            return None
+        device = self._find(name_or_identity.strip())
+        with self._transaction() as db:
+            db.execute("UPDATE devices SET revoked = 1 WHERE identity = ?", (device.identity,))
+        return Device(device.identity, device.name, device.enrolled, revoked=True)
+
+    def devices(self) -> list[Device]:
+        with self._transaction(write=False) as db:
+            rows = db.execute(
+                "SELECT identity, name, enrolled, revoked FROM devices ORDER BY rowid"
+            )
+            return [Device(identity, name, at, bool(out)) for identity, name, at, out in rows]
+
+    def revoked(self) -> set[str]:
+        with self._transaction(write=False) as db:
+            return {row[0] for row in db.execute("SELECT identity FROM devices WHERE revoked")}
+
+    def use_certificate(self, cert: Path, key: Path) -> None:
+        """Present this certificate from the gateway's next start. Enrolled devices accept it."""
+        pair = read_certificate(cert, key)
+        with self._transaction() as db:
+            db.execute("UPDATE keys SET chain = ?, key = ?", pair)
+
+    def credentials(self) -> Credentials:
+        with self._transaction(write=False) as db:
+            chain, key = db.execute("SELECT chain, key FROM keys").fetchone()
+        return Credentials(chain, key, self._authority.sign(endorsement(leaf(chain))))
+
+    def admit(self, secret: bytes, name: str, token: bytes) -> None:
+        """Recognise a device, or enrol it by its invite's token, or raise `Refused`.
+
+        The device chose its secret, so enrolling again after a lost answer is just recognition.
+        """
+        identity = identity_of(secret)
+        with self._transaction() as db:
+            known = db.execute(
+                "SELECT secret_hash, name, revoked FROM devices WHERE identity = ?", (identity,)
+            ).fetchone()
+            if known is None:
+                _take_place(db, token)
+                row = (identity, _hash(secret), name, time.time())
+                db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0)", row)
+                return
+            secret_hash, known_name, revoked = known
+            if not secrets.compare_digest(secret_hash, _hash(secret)):
+                raise Refused(Refusal.NOT_INVITED)
+            if revoked:
+                raise Refused(Refusal.REVOKED)
+            if name != known_name:
+                db.execute("UPDATE devices SET name = ? WHERE identity = ?", (name, identity))
+
+    def _find(self, word: str) -> Device:
+        devices = self.devices()
+        named = [device for device in devices if device.name == word]
+        found = (
+            [device for device in devices if device.identity == word.lower()]
+            or [device for device in named if not device.revoked]
+            or named[:1]
+        )
+        if len(found) == 1:
+            return found[0]
+        if found:
+            identities = ", ".join(device.identity for device in found[:10])
+            raise FlareError(
+                f"{len(found)} devices are named '{word}'. Revoke one of: {identities}."
+            )
+        names = {device.name for device in devices}
+        hint = printable(suggestion(word, names)) if names else "None has enrolled; check --fleet."
+        raise FlareError(f"The fleet in {self.folder} has no device '{printable(word)}'. {hint}")
+
+    def _withdraw(self, invite: Invite) -> None:
+        with self._transaction() as db:
+            gone = db.execute("DELETE FROM invites WHERE token_hash = ?", (_hash(invite.token),))
+            if not gone.rowcount:
+                raise FlareError(f"The fleet in {self.folder} has no such invite.")
+
+    @contextmanager
+    def _transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
+        try:
+            address = f"{self._path.absolute().as_uri()}?mode=rw"
+            with closing(sqlite3.connect(address, timeout=30, uri=True)) as db, db:
+                db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield db
+        except sqlite3.OperationalError as error:
+            raise TransientError(f"Cannot use {self._path}: {error}.") from error
+        except sqlite3.DatabaseError as error:
+            raise FlareError(f"{self._path} is damaged ({error}). Restore a backup.") from error
+
+
+def _take_place(db: sqlite3.Connection, token: bytes) -> None:
+    key = (_hash(token),)
+    invite = db.execute("SELECT places, expires FROM invites WHERE token_hash = ?", key).fetchone()
+    if invite is None:
+        raise Refused(Refusal.NOT_INVITED)
+    places, expires = invite
+    if expires is not None and time.time() > expires:
+        raise Refused(Refusal.INVITE_EXPIRED)
+    if places == 0:
+        raise Refused(Refusal.INVITE_USED)
+    if db.execute("SELECT count(*) FROM devices").fetchone()[0] >= MAX_DEVICES:
+        raise Refused(Refusal.FULL)
+    db.execute("UPDATE invites SET places = places - 1 WHERE token_hash = ?", key)
+
+
+def _hash(secret: bytes) -> bytes:
+    # Secrets are random and at least 128 bits long, so a slow hash would add nothing.
+    return hashlib.sha256(secret).digest()

@@ -1,0 +1,1 @@
+"""The server as a Flower strategy, and Flower's grids as transports."""

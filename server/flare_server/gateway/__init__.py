@@ -1,0 +1,1 @@
+"""The devices' gRPC streams."""

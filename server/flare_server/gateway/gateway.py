@@ -1,0 +1,178 @@
+"""The gateway: a `Transport` over one gRPC stream per device, served from its own thread."""
+
+import asyncio
+import errno
+import gc
+import resource
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Self
+
+import grpc
+
+from flare_common.errors import FlareError, TransientError
+from flare_common.protocol.link import (
+    FRAME_BYTES,
+    MESSAGE_BYTES,
+    METHOD,
+    SERVICE,
+    TIMING,
+    Timing,
+    split_address,
+)
+from flare_server.fleet.register import Credentials, Fleet
+from flare_server.gateway.connections import LIMITS, Limits, Switchboard
+from flare_server.transport import Event
+
+_FLUSH_SECONDS = 2
+_NEVER = 2**31 - 1
+_SPARE_FILES = 256
+_OBJECTS_A_STREAM = 50
+
+
+class Gateway:
+    """Listens from entering the context until leaving it. With no fleet it is insecure."""
+
+    port: int
+
+    def __init__(
+        self, listen: str, fleet: Fleet | None, *, timing: Timing = TIMING, limits: Limits = LIMITS
+    ) -> None:
+        self._host, self.port = split_address(listen)
+        self._credentials = fleet.credentials() if fleet else None
+        self._timing = timing
+        self._limits = limits
+        proof = self._credentials.proof if self._credentials else b""
+        self._board = Switchboard(fleet, proof, timing, limits)
+        self._closing = asyncio.Event()
+        self._started: Future[asyncio.AbstractEventLoop] = Future()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._run()), name="gateway", daemon=True
+        )
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        self._loop = self._started.result()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def attach(self, deliver: Callable[[Event], None]) -> None:
+        self._loop.call_soon_threadsafe(self._board.attach, deliver)
+
+    def send(self, frames: Iterable[tuple[int, bytes]]) -> None:
+        batch = list(frames)
+        with suppress(RuntimeError):  # The loop has closed, so every node has left.
+            self._loop.call_soon_threadsafe(self._board.send, batch)
+
+    def limit_frames(self, size: int) -> None:
+        self._board.frame_limit = min(size, FRAME_BYTES)
+
+    async def _run(self) -> None:
+        try:
+            server = await self._start()
+        except Exception as error:
+            self._started.set_exception(error)
+            return
+        chores = asyncio.gather(self._board.watch(), self._pace_collector())
+        self._started.set_result(asyncio.get_running_loop())
+        await self._closing.wait()
+        chores.cancel()
+        with suppress(asyncio.CancelledError):
+            await chores
+        await self._board.close(_FLUSH_SECONDS)
+        await server.stop(grace=1)
+
+    async def _pace_collector(self) -> None:
+        """Let the garbage collector's threshold grow with the fleet.
+
+        A round replaces a few objects for every stream. At its usual threshold the collector
+        then walks all streams again and again, which doubles the round's processor time.
+        """
+        usual, *older = gc.get_threshold()
+        try:
+            while True:
+                await asyncio.sleep(1)
+                gc.set_threshold(usual and max(usual, _OBJECTS_A_STREAM * len(self._board)), *older)
+        finally:
+            gc.set_threshold(usual, *older)
+
+    async def _start(self) -> grpc.aio.Server:
+        _check_port(self._host, self.port)
+        connections = _allow_files(self._limits.devices + 4 * self._limits.strangers)
+        handler: grpc.RpcMethodHandler[bytes, bytes]
+        handler = grpc.stream_stream_rpc_method_handler(self._board.serve)
+        server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})],
+            options=_options(self._timing, connections),
+        )
+        address = (
+            f"[{self._host}]:{self.port}" if ":" in self._host else f"{self._host}:{self.port}"
+        )
+        try:
+            self.port = _bind(server, address, self._credentials)
+        except RuntimeError as error:
+            raise TransientError(f"Cannot listen on {address}. Try another --listen.") from error
+        await server.start()
+        return server
+
+
+def _bind(server: grpc.aio.Server, address: str, credentials: Credentials | None) -> int:
+    if credentials is None:
+        return server.add_insecure_port(address)
+    tls = grpc.ssl_server_credentials([(credentials.key, credentials.chain)])
+    return server.add_secure_port(address, tls)
+
+
+def _options(timing: Timing, connections: int) -> list[tuple[str, int]]:
+    patience = round(timing.patience * 1000)
+    return [
+        ("grpc.so_reuseport", 0),
+        # gRPC's own probes and pings would cost more than the rounds do.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.keepalive_time_ms", _NEVER),
+        # Without probing, this window is what keeps an upload moving over long round trips.
+        ("grpc.http2.lookahead_bytes", 256 * 1024),
+        ("grpc.max_receive_message_length", MESSAGE_BYTES),
+        ("grpc.max_concurrent_streams", 1),
+        ("grpc.max_allowed_incoming_connections", connections),
+        ("grpc.server_handshake_timeout_ms", patience),
+        ("grpc.max_connection_idle_ms", patience),
+        # A device back from a rest acknowledges our settings with its next message.
+        ("grpc.http2.settings_timeout", round(timing.heartbeat * 1000) + patience),
+        # Identity only: a small compressed message could unpack into a large one.
+        ("grpc.compression_enabled_algorithms_bitset", 1),
+        ("grpc.enable_channelz", 0),
+    ]
+
+
+def _check_port(host: str, port: int) -> None:
+    """gRPC does not say why it cannot bind."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise TransientError(
+                f"Port {port} on {host} is taken. Stop what listens there, or change --listen."
+            ) from None
+        raise FlareError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. "
+            "Give --listen one of this machine's addresses."
+        ) from None
+
+
+def _allow_files(connections: int) -> int:
+    """Raise the limit on open files. Return how many connections leave room for the journal."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + _SPARE_FILES
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return max(wanted - _SPARE_FILES, wanted // 2)

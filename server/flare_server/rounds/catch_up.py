@@ -1,0 +1,70 @@
+"""Bringing a replica to the global model, by deltas or by blocks, whichever is smaller.
+
+Blocks come from the live model, each request bringing the deltas since the last. What a device
+has downloaded so stays current, and a download resumes from whatever its digests show.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from flare_common.model.digest import Digests
+from flare_common.protocol.brief import read_digests
+from flare_common.protocol.wire import round_pb2 as wire
+from flare_server.storage.run import Run
+
+DELTAS_PER_REQUEST = 16
+"""A request may always hold as much as this many deltas, or a device could never gain on them."""
+
+
+@dataclass(slots=True)
+class CatchUp:
+    round: int
+    """The replica's, once it has applied what was sent."""
+    chunk: int
+    missing: deque[int] = field(default_factory=deque)
+    expected: Digests | None = None
+    """The blocks' digests at that round."""
+
+    def fill(self, request: wire.Request, run: Run) -> int:
+        """Add the next step, with a digest if it is the last. Returns its payload bytes."""
+        model, layout = run.model, run.layout
+        room = max(self.chunk, DELTAS_PER_REQUEST * len(model.delta))
+        deltas = self._deltas(run, room)
+        if deltas is None:
+            deltas, self.round = [], run.round
+            # Where all of it fits, asking which blocks differ would only cost a round trip.
+            fits = 4 * layout.size <= room
+            self.missing = deque(range(len(layout.block_starts) if fits else 0))
+        request.deltas.extend(deltas)
+        request.round = self.round = self.round + len(deltas)
+        size = sum(map(len, deltas))
+        if self.round < run.round:
+            return size
+        room += size
+        while self.missing and size < room:
+            number = self.missing.popleft()
+            data = model.replica.read_block(number).tobytes()
+            request.blocks.add(number=number, data=data)
+            size += len(data)
+        request.blocks_left = len(self.missing)
+        if not self.missing:
+            request.digest, self.expected = model.digest, model.replica.digests
+        return size
+
+    def compare(self, digests: bytes, run: Run) -> None:
+        differing = np.flatnonzero(read_digests(digests, run.layout) != self.expected)
+        if self.expected is None or not len(differing):
+            raise ValueError("the digests show no difference")
+        self.missing = deque(differing.tolist())
+
+    def _deltas(self, run: Run, room: int) -> list[bytes] | None:
+        if self.round == run.round:
+            return []
+        if self.round == run.round - 1:
+            return [run.model.delta]
+        size = run.journal.delta_bytes_after(self.round) if self.round < run.round else None
+        if size is None or size > 4 * run.layout.size:
+            return None
+        return run.journal.deltas_after(self.round, room)

@@ -1,0 +1,68 @@
+"""Whom a round waits for, and for how long."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median_low
+
+from flare_common.settings import Settings
+from flare_server.rounds.sessions import Session
+from flare_server.storage.journal import DeviceRecord
+
+SLACK = 3.0
+"""A device may take this many times as long as the typical one."""
+EVALUATION_SLACK = 30.0
+SHORTEST_DEADLINE = 10.0
+SLOW_MARGIN = 1.0
+LONGEST_GRACE = 300.0
+BLIND_DEADLINE = 120.0
+
+
+class Pace:
+    """What the devices' recent times say about one round."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        ready: Mapping[DeviceRecord, Session],
+        invited: set[DeviceRecord] | None,
+    ) -> None:
+        self._fixed = settings.deadline
+        self._asked = {d: s for d, s in ready.items() if invited is None or d in invited}
+        # Time between paced rounds is free, so it goes to slow and reconnecting devices.
+        self._grace = min(settings.every / 2, LONGEST_GRACE)
+        times = _last_times(self._asked) or _last_times(ready)
+        self._typical = median_low(times) if times else None
+
+    def awaited(self, now: float) -> set[DeviceRecord]:
+        """All but those who are overdue, or have been slow three times running."""
+        deadline = slow = self.deadline()
+        if self._fixed is None:
+            if self._typical is None:
+                return set(self._asked)
+            slow = max(SLACK * self._typical + SLOW_MARGIN, self._grace)
+        return {
+            device
+            for device, session in self._asked.items()
+            if not (session.busy and now - session.asked_at >= deadline)
+            and not (len(session.recent) == session.recent.maxlen and min(session.recent) > slow)
+        }
+
+    def evaluation_deadline(self) -> float:
+        """Evaluating may read all of a device's data, so it gets far longer than a round."""
+        typical = self._typical
+        if typical is None:  # The journal's times, from before the server or the links restarted.
+            typical = median_low([device.seconds for device in self._asked] or [0.0])
+        return max(BLIND_DEADLINE, self._fixed or 0, EVALUATION_SLACK * typical)
+
+    def deadline(self, so_far: Sequence[float] = ()) -> float:
+        """Seconds from the round's opening. With no history, its own sorted times tell."""
+        if self._fixed is not None:
+            return self._fixed
+        if self._typical is not None:
+            return max(SHORTEST_DEADLINE, self._grace, SLACK * self._typical)
+        half = so_far and 2 * len(so_far) >= len(self._asked)
+        median = so_far[(len(so_far) - 1) // 2] if so_far else 0
+        return max(SHORTEST_DEADLINE if half else BLIND_DEADLINE, self._grace, SLACK * median)
+
+
+def _last_times(sessions: Mapping[DeviceRecord, Session]) -> list[float]:
+    return [session.recent[-1] for session in sessions.values() if session.recent]

@@ -1,0 +1,47 @@
+"""Telling training that has diverged from a device that is at fault."""
+
+from flare_common.errors import FlareError
+from flare_server.rounds.answers import Poll
+from flare_server.storage.journal import DeviceRecord
+from flare_server.storage.run import Run
+
+DIVERGED_ATTEMPTS = 3
+WITNESSES = 3
+EXPLODED_ROUNDS = 10
+
+
+class DivergedRunError(FlareError):
+    def __init__(self, round: int, cause: str) -> None:
+        super().__init__(
+            f"Training diverged in round {round}: {cause}. Lower the rate with --set lr=…, and "
+            "start a new run from the last good model with --init and this run's model.safetensors."
+        )
+
+
+class Divergence:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._exploded = self._attempts = 0
+        self._witnesses: set[DeviceRecord] = set()
+
+    def after_round(self) -> None:
+        run = self._run
+        self._attempts, self._witnesses = 0, set()
+        self._exploded = self._exploded + 1 if run.exploded else 0
+        if self._exploded == EXPLODED_ROUNDS:
+            first, loss = run.facts["first_loss"], run.record["train_loss"]
+            raise DivergedRunError(run.round, f"the loss has gone from {first:.3g} to {loss:.3g}")
+
+    def after_failed_attempt(self, poll: Poll, present: set[DeviceRecord], last: bool) -> None:
+        """One device's word does not end the run while others that could train are yet to try."""
+        failures = {d: reply.failure for d, reply in poll.answers.items() if not reply.skipped}
+        if not failures or not all(failure.diverged for failure in failures.values()):
+            self._attempts, self._witnesses = 0, set()
+            return
+        self._attempts += 1
+        self._witnesses |= failures.keys()
+        able = self._witnesses | {d for d in present if d.updates or d not in poll.answers}
+        agreed = len(self._witnesses) >= min(WITNESSES, len(able))
+        if self._attempts >= DIVERGED_ATTEMPTS and (agreed or last):
+            text = next(iter(failures.values())).text
+            raise DivergedRunError(poll.round + 1, f"every device reports {text!r}")

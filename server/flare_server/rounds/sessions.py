@@ -1,0 +1,241 @@
+"""The conversation with each connected device: one request, one reply, and again."""
+
+import logging
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from google.protobuf.message import DecodeError
+
+from flare_common.errors import printable
+from flare_common.model.layout import BLOCK_BYTES
+from flare_common.protocol.brief import ROUND_PROTOCOL, brief_id, next_ticket, write_buffers
+from flare_common.protocol.wire import round_pb2 as wire
+from flare_server.rounds.answers import Answers, Poll
+from flare_server.rounds.catch_up import CatchUp
+from flare_server.rounds.verdicts import fill_train
+from flare_server.storage.journal import DeviceRecord
+from flare_server.storage.run import Run
+from flare_server.transport import Event, Joined, Received
+
+log = logging.getLogger(__name__)
+
+OUTCOMES = {"train": "update", "calibrate": "buffers", "validate": "scores", "finish": "done"}
+SUPERNODE_CHUNK = 64_000_000
+"""A stock SuperNode starts a process for each message, so it gets few and large ones."""
+REST_WORTH_TELLING = 600.0
+"""Through a shorter one, heartbeats cost a device less than a request of its own."""
+LONGEST_PARKING = 3600.0
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    node: int
+    device: DeviceRecord | None
+    """None until a device that the transport cannot vouch for says who it is."""
+    chunk: int
+    ticket: int = 0
+    busy: bool = False
+    """A request is out."""
+    asked: Poll | None = None
+    asked_at: float = 0
+    checked: bool = False
+    """That request carries a digest."""
+    catch_up: CatchUp | None = None
+    """None until the device has answered the greeting."""
+    parked: bool = False
+    """It failed outside a job, and is left alone until the first poll after `parked_until`."""
+    parked_until: float = 0
+    parking: float = 0
+    """How long it is left alone after its next refusal to join."""
+    rests_until: float = 0
+    exports: bool = False
+    buffers_round: int = -1
+    forgot_since: int | None = None
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=3))
+    """How long its last updates took."""
+
+
+class Sessions:
+    def __init__(
+        self, run: Run, answers: Answers, clock: Callable[[], float], tickets: random.Random
+    ) -> None:
+        self.outbox: list[tuple[int, bytes]] = []
+        self.by_device: dict[DeviceRecord, Session] = {}
+        self.ready: dict[DeviceRecord, Session] = {}
+        """Those whose replica is whole, though perhaps some rounds old."""
+        self._run = run
+        self._answers = answers
+        self._clock = clock
+        self._tickets = tickets
+        self._greeting = wire.Greeting(version=ROUND_PROTOCOL, brief=brief_id(run.brief))
+        self._by_node: dict[int, Session] = {}
+
+    def open(self, poll: Poll) -> None:
+        self._answers.poll, now = poll, self._clock()
+        for session in self._by_node.values():
+            session.parked = now < session.parked_until
+            self._ask(session)
+
+    def handle(self, event: Event) -> None:
+        session = self._by_node.get(event.node)
+        if isinstance(event, Received):
+            if session and session.busy:
+                self._receive(session, event.frame)
+            return
+        if session:
+            self._drop(session)
+        if isinstance(event, Joined):
+            chunk = BLOCK_BYTES if event.identity else SUPERNODE_CHUNK
+            session = self._by_node[event.node] = Session(event.node, None, chunk)
+            if event.identity:
+                self._identify(session, event.identity, event.name)
+            self._ask(session)
+
+    def _identify(self, session: Session, identity: str, name: str) -> DeviceRecord:
+        device = session.device = self._run.device(identity)
+        if other := self.by_device.get(device):
+            self._drop(other)
+        self.by_device[device] = session
+        device.name = printable(name, 64) or f"device-{device.id}"
+        device.last_contact = self._clock()
+        self._run.mark(device, "catching up")
+        return device
+
+    def _drop(self, session: Session) -> None:
+        del self._by_node[session.node]
+        if device := session.device:
+            del self.by_device[device]
+            self.ready.pop(device, None)
+            if device.state not in ("failed", "finished"):
+                self._run.mark(device, "offline")
+            # Between paced rounds devices hang up, so there they are given time to come back.
+            poll = self._answers.poll
+            if poll and poll.job != "finish" and not self._run.settings.every:
+                poll.awaited.discard(device)
+
+    def _ask(self, session: Session) -> None:
+        """Send the session's next request, if it is free and there is one."""
+        if session.busy or session.parked:
+            return
+        device = session.device
+        if device is None or session.catch_up is None:
+            self._send(session, wire.Request(greeting=self._greeting))
+            return
+        poll = self._answers.wanted_from(device)
+        if device in self.ready and poll is None and not self._has_news(session, device):
+            return
+        request = wire.Request()
+        size = session.catch_up.fill(request, self._run)
+        if request.HasField("digest"):
+            size += self._add_news(request, session, poll)
+        else:
+            poll = None
+            self.ready.pop(device, None)
+            self._run.mark(device, "catching up")
+        if poll:
+            getattr(request, poll.job).SetInParent()
+        if poll and poll.job == "train":
+            self._run.mark(device, "training")
+            size += fill_train(request.train, self._run, device, session.forgot_since)
+            session.forgot_since = None
+        self._answers.count_traffic(device, down=size)
+        self._send(session, request, poll)
+
+    def _has_news(self, session: Session, device: DeviceRecord) -> bool:
+        """Whether a device that the round leaves out still needs buffers to export, or a rest."""
+        poll = self._answers.poll
+        if poll is None or poll.job != "train" or device in poll.answers:
+            return False
+        untold = poll.quiet_until - max(session.rests_until, self._clock())
+        return untold >= REST_WORTH_TELLING or (session.exports and self._lacks_buffers(session))
+
+    def _add_news(self, request: wire.Request, session: Session, poll: Poll | None) -> int:
+        if open_poll := self._answers.poll:
+            request.rest = int(max(0, open_poll.quiet_until - self._clock()))
+            session.rests_until = open_poll.quiet_until
+        if (session.exports or (poll and poll.job == "validate")) and self._lacks_buffers(session):
+            request.buffers.CopyFrom(write_buffers(self._run.buffers, self._run.layout))
+            session.buffers_round = self._run.round
+        return sum(map(len, request.buffers.tensors.values()))
+
+    def _lacks_buffers(self, session: Session) -> bool:
+        return session.buffers_round != self._run.buffers_round == self._run.round
+
+    def _send(self, session: Session, request: wire.Request, poll: Poll | None = None) -> None:
+        greeted = session.catch_up is not None
+        session.ticket = next_ticket(session.ticket) if greeted else self._tickets.getrandbits(32)
+        request.ticket, session.checked = session.ticket, request.HasField("digest")
+        session.busy, session.asked, session.asked_at = True, poll, self._clock()
+        self.outbox.append((session.node, request.SerializeToString()))
+
+    def _receive(self, session: Session, frame: bytes) -> None:
+        try:
+            reply = wire.Reply.FromString(frame)
+            if reply.ticket != session.ticket:
+                return
+            session.busy = False
+            if session.device:
+                session.device.last_contact = self._clock()
+            if session.device is None or session.catch_up is None:
+                self._greeted(session, reply)
+            else:
+                self._answered(session, session.device, session.catch_up, reply)
+        except (DecodeError, ValueError) as error:
+            self._park(session, str(error))
+        self._ask(session)
+
+    def _park(self, session: Session, cause: str) -> None:
+        session.busy, session.parked, session.catch_up = False, True, None
+        if session.device is None:
+            log.warning("Node %d: %s", session.node, printable(cause))
+            return
+        self.ready.pop(session.device, None)
+        self._answers.blame(session.device, cause)
+        if poll := self._answers.poll:
+            poll.awaited.discard(session.device)
+
+    def _greeted(self, session: Session, reply: wire.Reply) -> None:
+        if reply.HasField("unbriefed"):
+            self._send(session, wire.Request(brief=self._run.brief))
+            return
+        if reply.HasField("failure"):
+            # One that cannot join this run must not pay for saying so in every round.
+            session.parked_until = self._clock() + session.parking
+            session.parking = min(2 * session.parking + 1, LONGEST_PARKING)
+        if not reply.HasField("status"):
+            raise ValueError(reply.failure.text or "it did not answer the greeting")
+        status = reply.status
+        device = session.device or self._identify(
+            session, f"node:{printable(status.identity, 64) or session.node}", status.name
+        )
+        session.ticket, session.exports = status.ticket, status.exports
+        session.catch_up = CatchUp(status.round, session.chunk)
+        session.buffers_round, session.forgot_since, session.parking = -1, None, 0
+        if status.whole:
+            self.ready[device] = session
+        self._run.mark(device, "ready" if status.whole else "catching up")
+
+    def _answered(
+        self, session: Session, device: DeviceRecord, catch_up: CatchUp, reply: wire.Reply
+    ) -> None:
+        poll, outcome = session.asked, reply.WhichOneof("outcome")
+        if outcome == "lost":
+            session.catch_up = None
+            self.ready.pop(device, None)
+        elif outcome == "digests":
+            catch_up.compare(reply.digests, self._run)
+            self.ready.pop(device, None)
+        elif poll is None and outcome == "done":
+            if session.checked:
+                self.ready[device] = session
+                self._run.mark(device, "ready")
+        elif poll and poll.job == "train" and outcome == "forgot_since":
+            session.forgot_since = reply.forgot_since
+        elif poll and outcome in (OUTCOMES[poll.job], "skipped", "failure"):
+            self.ready[device] = session
+            if self._answers.take(device, poll, reply, self._clock() - session.asked_at):
+                session.recent.append(device.seconds)
+        else:
+            raise ValueError(reply.failure.text or "its reply does not answer the request")

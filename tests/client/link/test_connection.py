@@ -1,0 +1,297 @@
+"""`serve` against a real gateway, over loopback."""
+
+import logging
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack
+from datetime import datetime
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from flare_client.link.responder import Answer
+from flare_common.errors import FlareError
+from flare_common.protocol.link import TIMING, Timing
+from flare_lab.relay import Relay
+from flare_server.fleet.register import Fleet
+from flare_server.gateway.gateway import Gateway
+from flare_server.transport import Joined, Left, Received
+from rigs.link_rig import WAIT, Device, Events, eventually
+
+QUICK = Timing(heartbeat=0.3, patience=1.5, probe=1, lead=0.5)
+
+
+class Rig(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.fleet = Fleet(folder / "fleet")
+        self.invite = folder / "invite"
+        self.invite.write_text(self.fleet.invite(None))
+
+    def start(self, timing=TIMING, secure=True, **relay):
+        self.timing = timing
+        self.gateway = Gateway("127.0.0.1:0", self.fleet if secure else None, timing=timing)
+        self.events = Events(self.enter_context(self.gateway))
+        self.relay = self.enter_context(Relay(self.gateway.port, **relay))
+        return self.events
+
+    def device(self, name="camera", **options):
+        options = {"invite": self.invite, "timing": self.timing} | options
+        return self.enter_context(Device(self.relay.port, self.folder / name, **options))
+
+    def join(self, **options):
+        return self.device(**options), self.events.next(Joined).node
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path) as rig:
+        yield rig
+
+
+def fails(device, cause):
+    with pytest.raises(FlareError, match=cause):
+        device.outcome.result(WAIT)
+
+
+@pytest.mark.parametrize("secure", [True, False])
+def test_frames_of_any_size_travel_and_the_identity_lasts(rig, secure):
+    events = rig.start(secure=secure)
+    rig.gateway.limit_frames(10**7)
+    device, node = rig.join(insecure=not secure)
+    for size in (0, 1, 32_768, 32_769, 10**7):
+        frame = random.Random(size).randbytes(size)
+        assert events.ask(node, frame) == frame
+    device.close()
+    assert (device.outcome.result(0), events.next(Left).node) == (None, node)
+    assert rig.join(insecure=not secure, invite=None, host="localhost")[1] == node
+
+
+def test_a_round_costs_under_600_socket_bytes_with_start_up(rig):
+    events = rig.start()
+    _, node = rig.join(answer=lambda frame: Answer(bytes(128 + 27)))
+    for _ in range(100):
+        events.ask(node, bytes(256 + 28))
+    assert rig.relay.total / 100 < 600
+
+
+def test_finished_returns_and_fatal_raises_after_delivery(rig):
+    events = rig.start()
+    device, node = rig.join(answer=lambda frame: Answer(b"done", finished=True))
+    assert events.ask(node, b"") == b"done"
+    assert device.outcome.result(10) is None
+    events.next(Left)
+    device, node = rig.join(answer=lambda frame: Answer(b"no", fatal="Wrong task."), stay=True)
+    assert events.ask(node, b"") == b"no"
+    fails(device, "Wrong task")
+
+
+def test_a_last_answer_does_not_wait_for_a_server_that_has_gone(rig):
+    asked, gone = threading.Event(), threading.Event()
+
+    def answer(frame):
+        asked.set()
+        return Answer(b"", finished=gone.wait(WAIT))
+
+    with Gateway("127.0.0.1:0", rig.fleet) as gateway:
+        device = Device(gateway.port, rig.folder / "d", rig.invite, answer, timing=QUICK)
+        rig.enter_context(device)
+        gateway.send([(Events(gateway).next(Joined).node, b"")])
+        assert asked.wait(WAIT)
+    gone.set()
+    assert device.outcome.result(WAIT) is None
+
+
+def test_a_device_waits_for_its_server_and_stays_for_the_next(rig, caplog):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        device = Device(
+            port, rig.folder / "d", rig.invite, lambda f: Answer(f, finished=True), stay=True
+        )
+        rig.enter_context(device)
+        eventually(lambda: "connection refused. Retrying" in caplog.text and device.idled)
+    for run in (b"first", b"second"):
+        with Gateway(f"127.0.0.1:{port}", rig.fleet) as gateway:
+            events = Events(gateway)
+            assert events.ask(events.next(Joined).node, run) == run
+
+
+def test_revoking_ends_a_live_connection_and_no_secret_is_logged(rig, caplog):
+    caplog.set_level(logging.INFO)
+    events = rig.start()
+    device, node = rig.join()
+    Fleet(rig.fleet.folder).revoke("camera")
+    fails(device, "revoked")
+    assert events.next(Left).node == node
+    fails(rig.device(), "revoked")
+    assert "camera" in caplog.text
+    assert rig.invite.read_text()[-20:] not in caplog.text
+
+
+def test_a_clone_is_refused_even_while_the_original_trains(rig):
+    events, refused = rig.start(), threading.Event()
+    _, node = rig.join(answer=lambda frame: Answer(b"%d" % refused.wait(WAIT)))
+    rig.gateway.send([(node, b"")])
+    shutil.copytree(rig.folder / "camera", rig.folder / "copy")
+    fails(rig.device("copy"), "clone")
+    refused.set()
+    assert events.next(Received).frame == b"1"
+
+
+def test_another_fleets_server_is_refused_and_hears_no_hello(rig, caplog):
+    rig.start()
+    rig.join()[0].close()
+    rig.events.next(Left)
+    other = rig.folder / "other"
+    other.write_text(Fleet(rig.folder / "other fleet").invite())
+    fails(rig.device(invite=other), "not the one in this device's invite")
+    assert "Refused" not in caplog.text
+    rig.join(invite=None)
+
+
+def test_bad_invites_name_the_cause(rig):
+    rig.start()
+    rig.invite.write_text(rig.fleet.invite(1))
+    rig.join()
+    fails(rig.device("second"), "used up")
+    rig.invite.write_text(rig.fleet.invite(1, expires=1e-6))
+    fails(rig.device("second"), "expired")
+
+
+@pytest.mark.parametrize(("secure", "cause"), [(True, "uses TLS"), (False, "without TLS")])
+def test_insecure_on_one_end_only(rig, secure, cause):
+    rig.start(secure=secure)
+    fails(rig.device(insecure=secure), cause)
+
+
+@pytest.mark.parametrize(("version", "older"), [(0, "this device"), (99, "the server")])
+def test_a_version_mismatch_says_which_end_to_upgrade(rig, monkeypatch, version, older):
+    monkeypatch.setattr("flare_client.link.handshake.WIRE_VERSION", version)
+    rig.start()
+    fails(rig.device(), f"Upgrade flare-fl on {older}")
+
+
+def test_something_else_on_the_port_is_retried(rig, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as portal:
+        portal.settimeout(WAIT)
+        device = rig.enter_context(Device(portal.getsockname()[1], rig.folder / "d", rig.invite))
+        for _ in range(2):
+            with portal.accept()[0] as connection:
+                connection.recv(4096)
+                connection.sendall(b"HTTP/1.1 302 Found\r\n\r\n")
+    assert "TLS failed" in caplog.text
+    assert not device.outcome.done()
+
+
+def test_an_operators_certificate_passes_whatever_its_name_and_dates(rig):
+    rig.start()
+    device, node = rig.join()
+    device.close()
+    key = rsa.generate_private_key(65537, 2048)
+    name = x509.Name.from_rfc4514_string("CN=elsewhere.example")
+    dates = datetime(2090, 1, 1), datetime(2091, 1, 1)
+    cert = x509.CertificateBuilder(name, name, key.public_key(), 5, *dates).sign(
+        key, hashes.SHA256()
+    )
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    both = rig.folder / "both.pem"
+    form = serialization.PrivateFormat.TraditionalOpenSSL
+    both.write_bytes(cert.public_bytes(pem) + key.private_bytes(pem, form, plain))
+    rig.fleet.use_certificate(both, both)
+    rig.start()
+    assert rig.join(invite=None)[1] == node
+    assert rig.fleet.credentials().chain == cert.public_bytes(pem)
+
+
+def test_long_training_keeps_the_link(rig):
+    events = rig.start(QUICK)
+    _, node = rig.join(answer=lambda frame: time.sleep(2.5) or Answer(b"trained"))
+    assert events.ask(node, b"") == b"trained"
+    assert rig.relay.connections == 1
+
+
+def test_a_slow_transfer_counts_as_life(rig):
+    events = rig.start(QUICK, rate=200_000)
+    _, node = rig.join()
+    assert events.ask(node, bytes(450_000)) == bytes(450_000)
+    assert rig.relay.connections == 1
+
+
+def test_after_a_silent_drop_an_old_answer_stays_off_the_new_stream(rig):
+    events, asked, back = rig.start(QUICK), threading.Event(), threading.Event()
+
+    def answer(frame):
+        asked.set()
+        back.wait(WAIT)
+        return Answer(frame)
+
+    _, node = rig.join(answer=answer)
+    rig.gateway.send([(node, b"old")])
+    assert asked.wait(WAIT)
+    rig.relay.forget()
+    while not isinstance(event := events.queue.get(timeout=WAIT), Joined):
+        assert event == Left(node)
+    back.set()
+    assert events.ask(node, b"new") == b"new"
+
+
+def test_a_rest_is_silent_and_outlasts_the_heartbeat(rig):
+    events = rig.start(QUICK)
+    _, node = rig.join(answer=lambda frame: Answer(frame, rest=600))
+    events.ask(node, b"")
+    before = rig.relay.up
+    time.sleep(2.5)
+    assert rig.relay.up == before
+    assert events.ask(node, b"early") == b"early"
+
+
+def test_a_device_learns_to_leave_when_the_path_forgets(rig, caplog):
+    caplog.set_level(logging.INFO, "flare_client")
+    timing = Timing(heartbeat=30, patience=10, probe=1, lead=0.5)
+    events = rig.start(timing, forgets_after=1)
+    _, node = rig.join(answer=lambda frame: Answer(frame, rest=2.2))
+    events.ask(node, b"1")
+    eventually(lambda: rig.relay.connections == 2)
+    rig.relay.forgets_after = None
+    eventually(lambda: caplog.text.count("Connected") == 2)
+    assert events.ask(node, b"2") == b"2"
+    assert events.ask(node, b"held for its return") == b"held for its return"
+    assert rig.relay.connections == 3
+
+
+def test_the_allowance_stops_a_download_and_holds_after_a_restart(rig, caplog):
+    events = rig.start()
+    device, node = rig.join(allowance=200_000)
+    rig.gateway.send([(node, bytes(10**6))])
+    events.next(Left)
+    eventually(lambda: "Paused" in caplog.text)
+    assert 100_000 < rig.relay.total < 200_000
+    device.close()
+    caplog.clear()
+    rig.device(allowance=200_000)
+    eventually(lambda: "Paused" in caplog.text)
+    assert rig.relay.connections == 1
+
+
+def test_the_connection_imports_nothing_heavy():
+    code = "import sys, flare_client.link.connection; "
+    code += "print({'torch', 'flwr', 'grpc'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("stay", [False, True])
+def test_a_device_with_no_server_says_that_the_run_may_be_over(rig, caplog, stay):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with Device(reserved.getsockname()[1], rig.folder / "d", rig.invite, stay=stay):
+            eventually(lambda: "No link" in caplog.text)
+    assert ("exits when its run is complete" in caplog.text) != stay
