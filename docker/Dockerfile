@@ -1,4 +1,5 @@
-# Build from the repository's root, with --target device or --target server. See docs/docker.md.
+# Build from the repository's root, with --target device or --target server.
+# See docs/guides/docker.md.
 # Defaults stand where they are used, because Compose 1 passes an unset argument as empty.
 ARG BASE
 

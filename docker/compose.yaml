@@ -1,4 +1,4 @@
-# The testbed: a SuperLink and DEVICES devices. `make testbed` drives it; see docs/docker.md.
+# The testbed: a SuperLink and DEVICES devices. `make testbed` drives it; see docs/guides/docker.md.
 x-build: &build
   context: ..
   dockerfile: docker/Dockerfile

@@ -15,5 +15,5 @@ def test_the_docs_show_every_line_that_adapting_changes():
         )
         if line[0] in "+-"
     ]
-    shown = (ROOT / "docs" / "flower.md").read_text().split("```diff\n")[1].split("```")[0]
+    shown = (ROOT / "docs/guides/flower.md").read_text().split("```diff\n")[1].split("```")[0]
     assert sorted(shown.splitlines()) == sorted(changed)

@@ -1,1 +1,1 @@
-"""flare-fl beside Flower and NVIDIA FLARE. docs/comparison.md has the method."""
+"""flare-fl beside Flower and NVIDIA FLARE. docs/measurements/comparison.md has the method."""

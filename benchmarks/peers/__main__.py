@@ -3,7 +3,8 @@
     make peers
     .venv/bin/python -m benchmarks.peers --data DIR
 
-Finished arms are kept in --out, so the same command resumes. docs/comparison.md has the method.
+Finished arms are kept in --out, so the same command resumes.
+docs/measurements/comparison.md has the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What is compared. docs/comparison.md says how the steps were chosen."""
+"""What is compared. docs/measurements/comparison.md says how the steps were chosen."""
 
 from dataclasses import dataclass, replace
 

@@ -17,7 +17,7 @@ def _partition(text: object) -> tuple[int, int]:
 
 
 class Options(Frozen):
-    """docs/settings.md describes each."""
+    """docs/reference/settings.md describes each."""
 
     server: str | None = None
     invite: Path | None = None

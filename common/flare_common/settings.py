@@ -24,7 +24,7 @@ Budget = Annotated[Size, AfterValidator(_usable_budget)]
 
 
 class TrainingSettings(Frozen):
-    """What devices are told. docs/settings.md describes each."""
+    """What devices are told. docs/reference/settings.md describes each."""
 
     algorithm: Annotated[str, AfterValidator(lambda name: name.lower().replace("_", "-"))] = "flare"
     seed: int = Field(0, ge=0, lt=2**63)

@@ -17,7 +17,7 @@ ANY_CASE = BeforeValidator(_lower_case)
 
 
 class Options(Frozen):
-    """What every built-in task takes. docs/tasks.md describes each."""
+    """What every built-in task takes. docs/reference/built-in-tasks.md describes each."""
 
     examples: int | None = Field(None, ge=1)
     test_examples: int | None = Field(None, ge=1)

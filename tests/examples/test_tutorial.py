@@ -1,4 +1,4 @@
-"""docs/your-model.md, run as it is written."""
+"""docs/guides/your-model.md, run as it is written."""
 
 import re
 
@@ -7,7 +7,7 @@ from tests.examples.shell import ROOT, shell
 
 
 def test_the_tutorial_s_own_code_and_commands(tmp_path):
-    page = (ROOT / "docs/your-model.md").read_text()
+    page = (ROOT / "docs/guides/your-model.md").read_text()
     for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(code)
     commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))

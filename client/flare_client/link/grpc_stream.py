@@ -2,7 +2,7 @@
 
 This speaks gRPC through `h2` and `ssl` and not through grpcio, whose handshake alone would cost
 more than a paced round's whole budget, and which can neither count its bytes nor ignore a wrong
-clock. docs/traffic.md has the figures.
+clock. docs/measurements/traffic.md has the figures.
 """
 
 import asyncio

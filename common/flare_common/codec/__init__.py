@@ -1,4 +1,4 @@
-"""Entries to bytes and back. docs/codec.md defines the format."""
+"""Entries to bytes and back. docs/reference/codec.md defines the format."""
 
 from flare_common.codec.payload import (
     MAX_SIZE,

@@ -55,7 +55,7 @@ class FlareStrategy(Strategy):
     """Trains a task, or an existing app's arrays, with sparse payloads both ways.
 
     It reaches the nodes of the grid given to `start` and, with `listen`, `flare-client` devices.
-    Other keywords are the run's settings, such as `uplink="1kB"`. docs/flower.md has them all.
+    Other keywords are the run's settings, such as `uplink="1kB"`. See docs/reference/flower.md.
     """
 
     def __init__(

@@ -41,7 +41,7 @@ class Traffic(TypedDict):
 
 
 class Status(TypedDict):
-    """What `flare-server status --json` prints. docs/monitoring.md describes each key."""
+    """What `flare-server status --json` prints. docs/reference/status.md describes each key."""
 
     format: int
     name: str

@@ -1,4 +1,4 @@
-"""The decoder of docs/codec.md, one bit at a time, and a check of the real one against it."""
+"""The decoder of docs/reference/codec.md, bit by bit, and a check of the real one against it."""
 
 import math
 import struct

@@ -49,7 +49,7 @@ def candidates(draw):
 
 
 def documented_vectors():
-    page = (Path(__file__).parents[3] / "docs/codec.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/codec.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (\w+) \| (\d+) \| `([0-9a-f]+)` \|(.*)\|$", page, re.MULTILINE)
     assert {row[0] for row in rows} == {"dense", "floats", "signs", "refused"}
     return [(kind, int(size), bytes.fromhex(text), rest) for kind, size, text, rest in rows]

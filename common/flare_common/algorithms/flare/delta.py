@@ -1,4 +1,4 @@
-"""The server's half of `flare`. docs/algorithm.md says what each part adds."""
+"""The server's half of `flare`. See docs/reference/algorithms.md."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What a device sends under `flare`. docs/algorithm.md says what each part adds."""
+"""What a device sends under `flare`. See docs/reference/algorithms.md."""
 
 from statistics import median
 
