@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, R
 from torch import Tensor
 
 from flare_client.flower.pull import guided
-from flare_client.training.learner import DivergedError, SittingOut
+from flare_client.training.learner import DivergedError, SittingOut, Trained
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
 from flare_common.flower.app_terms import AppTerms
@@ -66,9 +66,7 @@ class AppLearner:
         self._save_at = -math.inf
         self._buffers = self._saved_buffers()
 
-    def train(
-        self, round: int, settings: TrainingSettings, guides: Sequence[Guide]
-    ) -> tuple[float, int]:
+    def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained:
         weights, terms = self.weights, AppTerms.read(settings.app)
         start = weights.flat.clone()
         weights.load(start, self._buffers)
@@ -96,7 +94,7 @@ class AppLearner:
         if any(buffer.isnan().any() for buffer in buffers.values()):
             raise DivergedError("a buffer holds NaN")
         self._keep(buffers)
-        return loss, examples
+        return Trained(loss, examples, metrics)
 
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         if self._buffers is None:  # It has joined since the last round, or lost its folder.

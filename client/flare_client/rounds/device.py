@@ -153,7 +153,7 @@ class Device:
                     reply = run.calibrate()
                 case "validate":
                     check_allowed()
-                    reply = run.validate()
+                    reply = run.validate(request.validate)
                 case _:
                     reply = wire.Reply(done=DONE)
         except SittingOut as excuse:

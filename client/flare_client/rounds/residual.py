@@ -21,6 +21,7 @@ class Update:
     payload: bytes
     examples: int
     loss: float
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Residual:
         # Step 1: from w = g, train with the pull towards g + a.
         weights.load(local.g)
         try:
-            loss, examples = learner.train(k, settings, [make(local) for make in (*guides, Clip)])
+            trained = learner.train(k, settings, [make(local) for make in (*guides, Clip)])
             check_finite(local.w)
         except DivergedError:
             self.memory.clear()
@@ -69,7 +70,7 @@ class Residual:
         # Steps 2 and 3: a += w − g, then take the largest entries out of a. Step 4 is the server's.
         payload = compressor.compress(local)
         self.trained = k
-        self.pending = Update(k, payload, examples, loss)
+        self.pending = Update(k, payload, trained.examples, trained.loss, trained.metrics)
         return self.pending
 
     def norm(self) -> float:

@@ -12,7 +12,7 @@ from flare_common.algorithms import find_algorithm
 from flare_common.errors import FlareError
 from flare_common.model.layout import Role
 from flare_common.model.replica import Replica
-from flare_common.protocol.brief import read_buffers, write_buffers
+from flare_common.protocol.brief import read_buffers, settings_for, write_buffers
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 
@@ -79,7 +79,7 @@ class Participation:
 
     def train(self, job: wire.Train, check_allowed: Callable[[], None]) -> wire.Reply:
         residual = self.residual
-        settings = self.algorithm.settings_at(self.settings, job.loss_ratio)
+        settings = self.algorithm.settings_at(settings_for(job, self.settings), job.loss_ratio)
         compressor = self.algorithm.compressor(self.layout, settings)
         if job.counted < residual.counted:
             self._start_over("The server has lost updates that it had counted", job.counted)
@@ -106,6 +106,7 @@ class Participation:
                 examples=min(update.examples, 2**32 - 1),
                 loss=update.loss,
                 residual_norm=residual.norm(),
+                metrics=update.metrics if job.wants_metrics else None,
             )
         )
 
@@ -114,9 +115,9 @@ class Participation:
         buffers = self.learner.calibrate(self.replica.round, self.settings)
         return wire.Reply(buffers=write_buffers(buffers, self.layout))
 
-    def validate(self) -> wire.Reply:
+    def validate(self, job: wire.Validate) -> wire.Reply:
         self.load_model()
-        totals = self.learner.validate(self.replica.round, self.settings)
+        totals = self.learner.validate(self.replica.round, settings_for(job, self.settings))
         scores = {name: wire.Scores.Total(sum=s, count=c) for name, (s, c) in totals.items()}
         return wire.Reply(scores=wire.Scores(totals=scores))
 

@@ -1,7 +1,7 @@
 """What a device asks of whatever trains its model."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -19,15 +19,24 @@ class DivergedError(Exception):
     """The loss or the weights stopped being finite."""
 
 
+class Trained(NamedTuple):
+    """What a learner says of a round's steps."""
+
+    loss: float
+    """Their mean."""
+    examples: int
+    """How many the device has."""
+    metrics: dict[str, float]
+    """What a Flower app returned."""
+
+
 class Learner(Protocol):
     """Each method starts from the model as `weights` holds it."""
 
     weights: Weights
 
-    def train(
-        self, round: int, settings: TrainingSettings, guides: Sequence[Guide]
-    ) -> tuple[float, int]:
-        """Take a round's steps. Returns their mean loss, and how many examples the device has."""
+    def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained:
+        """Take a round's steps."""
 
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         """The buffers that this device's data changes."""

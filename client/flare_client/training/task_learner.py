@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from flare_client.training.data import FreshData
-from flare_client.training.learner import DivergedError, SittingOut
+from flare_client.training.learner import DivergedError, SittingOut, Trained
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
 from flare_common.learning.batches import load_data, make_batch
@@ -52,9 +52,7 @@ class TaskLearner:
         self._validation_data = self._fresh(task.validation_data or (lambda site: []))
 
     @torch.enable_grad()
-    def train(
-        self, round: int, settings: TrainingSettings, guides: Sequence[Guide]
-    ) -> tuple[float, int]:
+    def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained:
         model, losses, learnt = self.weights.model, [], False
         with self._train_data.reading() as data:
             self._resume_training()
@@ -81,7 +79,7 @@ class TaskLearner:
             changed = self._changed(Role.BUFFER)
             if all(buffer.isfinite().all() for buffer in changed.values()):
                 self._carried = {name: buffer.detach().clone() for name, buffer in changed.items()}
-            return sum(losses) / len(losses), len(data)
+            return Trained(sum(losses) / len(losses), len(data), {})
 
     @torch.no_grad()
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:

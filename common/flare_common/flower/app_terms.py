@@ -10,6 +10,8 @@ FLOWER_MESSAGE = b"\0flwr1"
 
 @dataclass(frozen=True)
 class AppTerms:
+    """The configs that FedAvg would send, and the keys under which the app looks for things."""
+
     run_config: dict[str, Any] = field(default_factory=dict)
     train_config: dict[str, Any] = field(default_factory=dict)
     evaluate_config: dict[str, Any] = field(default_factory=dict)
@@ -19,13 +21,19 @@ class AppTerms:
 
     def write(self) -> str:
         """One line of JSON."""
-        return json.dumps(
-            asdict(self), separators=(",", ":"), default=lambda data: {"$bytes": data.hex()}
-        )
+        return write_config(asdict(self))
 
     @classmethod
     def read(cls, text: str | bytes) -> Self:
-        return cls(**json.loads(text, object_hook=_with_bytes))
+        return cls(**read_config(text))
+
+
+def write_config(config: dict[str, Any]) -> str:
+    return json.dumps(config, separators=(",", ":"), default=lambda data: {"$bytes": data.hex()})
+
+
+def read_config(text: str | bytes) -> dict[str, Any]:
+    return dict(json.loads(text, object_hook=_with_bytes))
 
 
 def _with_bytes(value: dict[str, Any]) -> Any:

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flare_common.console.config import combine
+from flare_common.errors import FlareError
+from flare_common.flower.app_terms import read_config, write_config
 from flare_common.model.digest import Digests
 from flare_common.model.layout import Layout, Role, TensorSpec
 from flare_common.protocol.wire import round_pb2 as wire
@@ -14,6 +17,8 @@ from flare_common.settings import TrainingSettings
 from flare_common.task import Task
 
 ROUND_PROTOCOL = 2
+PER_REQUEST = ("lr", "steps", "batch_size", "clip", "tau", "pull_steps", "mu")
+"""The settings of a task that one request may change."""
 
 
 def next_ticket(ticket: int) -> int:
@@ -36,6 +41,21 @@ def write_brief(
 
 def brief_id(brief: wire.Brief) -> bytes:
     return hashlib.sha256(brief.run + brief.settings.encode()).digest()[:8]
+
+
+def settings_for(job: wire.Train | wire.Validate, settings: TrainingSettings) -> TrainingSettings:
+    """The run's settings, with the job's config laid over them or over the Flower app's config."""
+    if not job.config:
+        return settings
+    changes = read_config(job.config)
+    if settings.app:
+        terms = read_config(settings.app)
+        key = "train_config" if isinstance(job, wire.Train) else "evaluate_config"
+        terms[key] = {k: v for k, v in (terms[key] | changes).items() if v is not None}
+        return settings.model_copy(update={"app": write_config(terms)})
+    if fixed := changes.keys() - {*PER_REQUEST}:
+        raise FlareError(f"A round cannot set {min(fixed)!r}, only {', '.join(PER_REQUEST)}.")
+    return combine(TrainingSettings, settings.model_dump(exclude={*changes}), changes)
 
 
 def layout_in(brief: wire.Brief) -> Layout:
