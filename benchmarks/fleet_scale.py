@@ -22,10 +22,9 @@ import numpy as np
 import psutil
 
 from flare_client.link.dialer import Dialer
-from flare_client.link.identity import Identity
 from flare_client.link.responder import Answer
+from flare_client.options import Options
 from flare_common.codec import encode_signs
-from flare_common.protocol.link import TIMING
 from flare_common.protocol.wire import round_pb2 as wire
 from rigs.deployment import Deployment
 
@@ -83,20 +82,13 @@ def updates(weights, count, uplink=UPLINK):
 
 async def device(fleet, number, payloads, handshakes):
     class TakingTurns(Dialer):
-        async def _enter(self, channel, host):
+        async def _enter(self, stream, host):
             async with handshakes:
-                await super()._enter(channel, host)
+                await super()._enter(stream, host)
 
-    await TakingTurns(
-        Puppet(payloads).answer,
-        server=fleet.address,
-        identity=Identity(fleet.folder / "devices" / str(number), fleet.invite, insecure=False),
-        name=f"device-{number}",
-        insecure=False,
-        stay=True,
-        allowance=None,
-        timing=TIMING,
-    ).run()
+    options = Options(server=fleet.address, invite=fleet.invite, stay=True)
+    state = fleet.folder / "devices" / str(number)
+    await TakingTurns(Puppet(payloads).answer, options, state, f"device-{number}").run()
 
 
 async def measure(fleet, devices, weights, rounds):

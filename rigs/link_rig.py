@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from flare_client.link.connection import serve
 from flare_client.link.responder import Answer
+from flare_client.options import Options
 from flare_common.protocol.link import TIMING
 
 WAIT = 30
@@ -43,17 +44,18 @@ class Device:
         self.idled = 0
         self.stop = threading.Event()
         self.outcome = Future()
-        options = {"name": state.name, "insecure": False, "stay": False, "timing": TIMING} | options
-        options |= {"server": f"{host}:{port}", "state": state, "invite": invite}
-        self._thread = threading.Thread(target=self._run, args=(options,), daemon=True)
+        timing = options.pop("timing", TIMING)
+        given = Options.model_construct(server=f"{host}:{port}", invite=invite, **options)
+        arguments = (given, state, state.name, self.stop, timing)
+        self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._thread.start()
 
     def idle(self):
         self.idled += 1
 
-    def _run(self, options):
+    def _run(self, *arguments):
         try:
-            self.outcome.set_result(serve(self, stop=self.stop, **options))
+            self.outcome.set_result(serve(self, *arguments))
         except Exception as error:
             self.outcome.set_exception(error)
 

@@ -66,17 +66,7 @@ def run_device(options: Options, stop: threading.Event) -> None:
             stay=options.stay,
         )
         try:
-            serve(
-                host.beside(device) if host else device,
-                server=options.server,
-                state=state,
-                name=site.name,
-                invite=options.invite,
-                insecure=options.insecure,
-                stay=options.stay,
-                stop=stop,
-                allowance=options.allowance,
-            )
+            serve(host.beside(device) if host else device, options, state, site.name, stop)
         except FlareError:
             device.save()
             raise

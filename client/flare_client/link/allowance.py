@@ -30,8 +30,9 @@ def carrier_bytes(size: int) -> int:
 
 
 class Allowance:
-    """Days are counted by running time, plus downtime where the wall clock gives a likely one.
+    """Counts a device's traffic against its cap, across restarts.
 
+    Days are counted by running time, plus downtime where the wall clock gives a likely one.
     The file is always ahead of what has been spent, so a power cut cannot give bytes back.
     """
 

@@ -10,10 +10,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from flare_client.link.allowance import Allowance
 from flare_client.link.dialer import Dialer
-from flare_client.link.identity import Identity
 from flare_client.link.responder import Answer, Responder
+from flare_client.options import Options
 from flare_common.errors import FlareError
 from flare_common.protocol.link import TIMING, Timing
 
@@ -25,20 +24,15 @@ _POLL_SECONDS = 0.2
 
 def serve(
     responder: Responder,
-    *,
-    server: str,
+    options: Options,
     state: Path,
     name: str,
-    invite: Path | None,
-    insecure: bool,
-    stay: bool,
     stop: threading.Event,
-    allowance: int | None = None,
     timing: Timing = TIMING,
 ) -> None:
     """Answer the server until the run is finished or `stop` is set, reconnecting for ever.
 
-    Raises FlareError for what only a person can mend. `allowance` is in bytes per 30 days.
+    Raises FlareError for what only a person can mend.
     """
     requests: _Requests = queue.SimpleQueue()
 
@@ -48,20 +42,9 @@ def serve(
         requests.put((frame, answer))
         return await asyncio.wrap_future(answer)
 
-    meter = None if allowance is None else Allowance(state, allowance)
-    dialer = Dialer(
-        ask,
-        server=server,
-        identity=Identity(state, invite, insecure),
-        name=name,
-        insecure=insecure,
-        stay=stay,
-        allowance=meter,
-        timing=timing,
-    )
-    with _running(dialer, meter) as link:
+    with _running(Dialer(ask, options, state, name, timing)) as link:
         link.add_done_callback(lambda _: requests.put(None))
-        fatal = _respond(responder, requests, stay, stop, linger=2 * timing.probe)
+        fatal = _respond(responder, requests, options.stay, stop, linger=2 * timing.probe)
         if fatal:
             raise FlareError(fatal)
         if link.done():
@@ -99,7 +82,7 @@ def _respond(
 
 
 @contextmanager
-def _running(dialer: Dialer, meter: Allowance | None) -> Iterator[Future[None]]:
+def _running(dialer: Dialer) -> Iterator[Future[None]]:
     outcome: Future[None] = Future()
     loop = asyncio.new_event_loop()
     task = loop.create_task(dialer.run())
@@ -123,5 +106,3 @@ def _running(dialer: Dialer, meter: Allowance | None) -> Iterator[Future[None]]:
         with suppress(RuntimeError):  # The loop has closed already.
             loop.call_soon_threadsafe(task.cancel)
         thread.join()
-        if meter is not None:
-            meter.save()

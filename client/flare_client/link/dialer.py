@@ -5,18 +5,19 @@ import logging
 import math
 import random
 import secrets
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 
 from flare_client.link.allowance import DIAL_BYTES, Allowance, carrier_bytes
-from flare_client.link.exchange import Away, Session
-from flare_client.link.grpc_stream import WINDOW, Channel, Lost, Plaintext
-from flare_client.link.handshake import Rejected, greet
+from flare_client.link.exchange import Away, Exchange
+from flare_client.link.grpc_stream import WINDOW, GrpcStream, Lost, Plaintext
+from flare_client.link.handshake import Rejected, shake_hands
 from flare_client.link.identity import Identity
 from flare_client.link.reconnect import Backoff, Route
-from flare_client.link.responder import Answer
+from flare_client.link.responder import Answer, Ask
+from flare_client.options import Options
 from flare_common.errors import FlareError
-from flare_common.protocol.link import Timing, split_address
+from flare_common.protocol.link import TIMING, Timing, split_address
 
 log = logging.getLogger(__name__)
 
@@ -25,31 +26,23 @@ _MAY_BE_OVER = " A server exits when its run is complete: if this one has, stop 
 
 
 class Dialer:
+    """Opens one stream after another to the server, and hands each request to `ask`."""
+
     def __init__(
-        self,
-        ask: Callable[[bytes], Awaitable[Answer]],
-        *,
-        server: str,
-        identity: Identity,
-        name: str,
-        insecure: bool,
-        stay: bool,
-        allowance: Allowance | None,
-        timing: Timing,
+        self, ask: Ask, options: Options, state: Path, name: str, timing: Timing = TIMING
     ) -> None:
         self._ask = ask
-        self._server = server
-        self._host, self._port = split_address(server)
-        self._identity = identity
+        self._server = options.server or ""
+        self._host, self._port = split_address(self._server)
+        self._allowance = None if options.allowance is None else Allowance(state, options.allowance)
+        self._identity = Identity(state, options.invite, options.insecure)
         self._name = name
-        self._insecure = insecure
-        self._stay = stay
-        self._allowance = allowance
+        self._insecure, self._stay = options.insecure, options.stay
         self._timing = timing
         self._process = secrets.randbits(64)
         self._route = Route(timing)
         self._backoff = Backoff()
-        self._channel: Channel | None = None
+        self._stream: GrpcStream | None = None
         self._address = ""
         """Where the server was before a rest, which saves looking its name up again."""
         self._cost = 0
@@ -58,6 +51,13 @@ class Dialer:
 
     async def run(self) -> None:
         """Return once the device's last answer has been delivered."""
+        try:
+            await self._keep_dialling()
+        finally:
+            if self._allowance:
+                self._allowance.save()
+
+    async def _keep_dialling(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
             await self._wait_for_allowance()
@@ -77,25 +77,25 @@ class Dialer:
 
     async def _attempt(self) -> Away | Answer:
         address, self._address = self._address, ""
-        channel = self._dial(secure=not self._insecure)
-        channel.brief = bool(address)
+        stream = self._dial(secure=not self._insecure)
+        stream.answer_due = bool(address)
         try:
-            await self._enter(channel, address or self._host)
+            await self._enter(stream, address or self._host)
             log.log(logging.DEBUG if address else logging.INFO, "Connected to %s.", self._server)
             self._complaint = ("", -math.inf)
-            outcome = await self._converse(channel)
-            self._address = channel.address
+            outcome = await self._converse(stream)
+            self._address = stream.address
             return outcome
         finally:
-            channel.close()
+            stream.close()
 
-    async def _enter(self, channel: Channel, host: str) -> None:
+    async def _enter(self, stream: GrpcStream, host: str) -> None:
         try:
             async with asyncio.timeout(self._timing.lead / 2):
-                await channel.connect(host, self._port)
+                await stream.connect(host, self._port)
             async with asyncio.timeout(self._timing.patience + self._timing.probe):
-                await channel.secured()
-                await greet(channel, self._identity, self._name, self._process)
+                await stream.secured()
+                await shake_hands(stream, self._identity, self._name, self._process)
         except TimeoutError:
             raise Lost("no answer") from None
         except Plaintext:
@@ -104,56 +104,56 @@ class Dialer:
                 "or pass --insecure here too."
             ) from None
         except Lost:
-            if self._insecure and channel.address and not channel.greeted:
+            if self._insecure and stream.address and not stream.speaks_http2:
                 await self._refuse_tls(host)
             raise
 
     async def _refuse_tls(self, host: str) -> None:
         """A TLS server hangs up on plain text without a word, so ask whether this is one."""
-        channel = self._dial(secure=True)
+        stream = self._dial(secure=True)
         with suppress(Lost, TimeoutError):
             try:
                 async with asyncio.timeout(self._timing.probe):
-                    await channel.connect(host, self._port)
-                    await channel.secured()
+                    await stream.connect(host, self._port)
+                    await stream.secured()
             finally:
-                channel.close()
+                stream.close()
             raise FlareError(
                 f"The server at {self._server} uses TLS. Leave out --insecure, and enrol with "
                 "--invite."
             )
 
-    async def _converse(self, channel: Channel) -> Away | Answer:
-        session = Session(channel, self._ask, self._route, self._timing, self._stay)
+    async def _converse(self, stream: GrpcStream) -> Away | Answer:
+        exchange = Exchange(stream, self._ask, self._route, self._timing, self._stay)
         now = asyncio.get_running_loop().time
         started = now()
         try:
-            outcome = await session.run()
+            outcome = await exchange.run()
         except Lost as error:
             # Being let in is not enough: a device that is dropped each time must still slow down.
-            worked = session.answered > 1 or now() - started > self._timing.patience
+            worked = exchange.answered > 1 or now() - started > self._timing.patience
             if worked and not isinstance(error, Rejected):
                 self._backoff.reset()
             raise
         self._backoff.reset()
         return outcome
 
-    def _dial(self, secure: bool) -> Channel:
+    def _dial(self, secure: bool) -> GrpcStream:
         window = min(WINDOW, self._allowance.window) if self._allowance else WINDOW
-        self._channel = Channel(secure, lambda size: self._spend(carrier_bytes(size)), window)
+        self._stream = GrpcStream(secure, lambda size: self._spend(carrier_bytes(size)), window)
         self._spend(DIAL_BYTES)
-        return self._channel
+        return self._stream
 
     def _spend(self, size: int) -> None:
         self._cost += size
-        if self._allowance is None or self._channel is None:
+        if self._allowance is None or self._stream is None:
             return
         try:
             self._allowance.spend(size)
         except FlareError as error:
             self._unsaved = error
         if self._unsaved or self._allowance.exhausted:
-            self._channel.close()
+            self._stream.close()
 
     async def _back_off(self, reason: str) -> None:
         delay = self._backoff.after(self._cost)

@@ -2,16 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
-from flare_client.link.grpc_stream import Channel, Lost
+from flare_client.link.grpc_stream import GrpcStream, Lost
 from flare_client.link.handshake import Rejected, receive
 from flare_client.link.reconnect import Rest, Route
-from flare_client.link.responder import Answer
-from flare_common.protocol.link import FRAME_BYTES, LONGEST_REST, Timing, parts
+from flare_client.link.responder import Answer, Ask
+from flare_common.protocol.link import LONGEST_REST, Reassembler, Timing, parts
 from flare_common.protocol.wire.link_pb2 import Up
 
 
@@ -26,17 +25,14 @@ class Away:
     until: float
 
 
-class Session:
+class Exchange:
+    """All that passes on one stream after the handshake."""
+
     def __init__(
-        self,
-        channel: Channel,
-        ask: Callable[[bytes], Awaitable[Answer]],
-        route: Route,
-        timing: Timing,
-        stay: bool,
+        self, stream: GrpcStream, ask: Ask, route: Route, timing: Timing, stay: bool
     ) -> None:
         self.answered = 0
-        self._channel = channel
+        self._stream = stream
         self._ask = ask
         self._route = route
         self._timing = timing
@@ -63,7 +59,7 @@ class Session:
         error = errors[0]
         assert error is not None
         if isinstance(error, Lost) and not isinstance(error, Rejected):
-            if not self._channel.ended:
+            if not self._stream.ended:
                 self._route.dropped(self._silence(), self._rest)
             elif self._outcome is not None:
                 return self._outcome
@@ -76,23 +72,21 @@ class Session:
         return (self._tested or self._now()) - self._last_contact
 
     async def _listen(self) -> NoReturn:
-        pieces: list[bytes] = []
-        size = 0
+        frames = Reassembler()
         while True:
-            message = await receive(self._channel)
+            message = await receive(self._stream)
             self._route.held(self._silence())
             self._last_contact, self._tested = self._now(), 0.0
             match message.WhichOneof("kind"):
-                case "frame" | "part" as kind:
-                    pieces.append(message.frame or message.part)
-                    size += len(pieces[-1])
-                    if size > FRAME_BYTES or self._requests.full():
-                        raise Rejected("the server sent more than a device accepts")
-                    if kind == "frame":
-                        self._requests.put_nowait((b"".join(pieces), self._now()))
-                        pieces, size, self._due = [], 0, 0
+                case "frame" | "part":
+                    try:
+                        if (frame := frames.add(message)) is not None:
+                            self._requests.put_nowait((frame, self._now()))
+                            self._due, frame = 0, None
+                    except (OverflowError, asyncio.QueueFull):
+                        raise Rejected("the server sent more than a device accepts") from None
                 case "probe":
-                    self._channel.post(Up(here=True))
+                    self._stream.post(Up(here=True))
                 case None:
                     continue  # It may answer a heartbeat from before the present rest.
             self._plan(Rest.BEAT)
@@ -109,7 +103,7 @@ class Session:
                 if last and rest is not Rest.BEAT:
                     message.rest = max(1, math.ceil(due - self._now()))
                 message.leaving = last and (last_answer or rest is Rest.LEAVE)
-                await self._channel.send(message)
+                await self._stream.send(message)
             self.answered += 1
             self._last_contact = self._now()
             if last_answer or rest is Rest.LEAVE:
@@ -129,10 +123,10 @@ class Session:
 
     async def _watch(self) -> NoReturn:
         """Send heartbeats, and give up on a server that does not answer one."""
-        channel, timing = self._channel, self._timing
+        stream, timing = self._stream, self._timing
         while True:
             if self._rest is Rest.BEAT:
-                due = max(min(channel.spoke, channel.heard), self._woke) + self._route.heartbeat
+                due = max(min(stream.spoke, stream.heard), self._woke) + self._route.heartbeat
             else:
                 due = self._quiet_until
             if self._now() < due:
@@ -144,10 +138,10 @@ class Session:
             # A check must leave time to dial again before the round.
             patience = timing.probe if self._rest is Rest.CHECK else timing.patience
             self._tested = self._now()
-            channel.post(Up())
+            stream.post(Up())
             try:
                 async with asyncio.timeout(patience):
-                    await channel.until(lambda: channel.heard >= self._tested)
+                    await stream.until(lambda: stream.heard >= self._tested)
             except TimeoutError:
                 if self._rest is Rest.BEAT:
                     self._route.heartbeat_lost()

@@ -60,15 +60,15 @@ def _tls() -> ssl.SSLContext:
     return context
 
 
-class Channel(asyncio.Protocol):
-    """`count` hears the size of every read and write on the socket."""
+class GrpcStream(asyncio.Protocol):
+    """Carries `Up` and `Down` messages. `count` hears the size of every read and write."""
 
     def __init__(self, secure: bool, count: Callable[[int], None], window: int = WINDOW) -> None:
         self.certificate = b""
         self.address = ""
-        self.brief = False
+        self.answer_due = False
         """One answer is due soon, so acknowledging the server's settings can share its packet."""
-        self.greeted = False
+        self.speaks_http2 = False
         """Whatever answers there speaks HTTP/2."""
         self.ended = False
         """The server ended the stream, so the path is not to blame."""
@@ -147,7 +147,7 @@ class Channel(asyncio.Protocol):
             self._fail(Plaintext() if bare else Lost(f"TLS failed: {error.reason}"))
         except (H2Error, DecodeError) as error:
             # h2 also refuses the ping that follows a stopping server's GOAWAY.
-            stopping = self.greeted and isinstance(error, H2Error)
+            stopping = self.speaks_http2 and isinstance(error, H2Error)
             self.ended |= stopping
             self.close(
                 "the server broke off" if stopping else "what answers there is not a flare server"
@@ -193,7 +193,7 @@ class Channel(asyncio.Protocol):
                 self._unpack()
                 self._http.acknowledge_received_data(event.flow_controlled_length, _STREAM)
             case events.RemoteSettingsChanged():
-                self.greeted = True
+                self.speaks_http2 = True
             case events.StreamEnded() | events.StreamReset() | events.ConnectionTerminated():
                 self.ended = True
                 self.close("the server ended the stream")
@@ -218,7 +218,7 @@ class Channel(asyncio.Protocol):
             self._http.send_data(_STREAM, bytes(self._unsent[:size]))
             del self._unsent[:size]
         data, self._withheld = self._withheld + self._http.data_to_send(), b""
-        if self.brief and data == _SETTINGS_ACK:
+        if self.answer_due and data == _SETTINGS_ACK:
             self._withheld = data
             return
         if self._tls is not None:

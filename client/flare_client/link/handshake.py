@@ -1,6 +1,6 @@
 """How a device gets in, and what each refusal means for it."""
 
-from flare_client.link.grpc_stream import Channel, Lost
+from flare_client.link.grpc_stream import GrpcStream, Lost
 from flare_client.link.identity import FILE, Identity
 from flare_common.errors import FlareError
 from flare_common.protocol.link import NAME_LENGTH, WIRE_VERSION
@@ -31,11 +31,11 @@ class Rejected(Lost):
     """One end gave up on the stream, for a reason that may pass."""
 
 
-async def greet(channel: Channel, identity: Identity, name: str, process: int) -> None:
+async def shake_hands(stream: GrpcStream, identity: Identity, name: str, process: int) -> None:
     """Make sure of the server, and only then say who this device is."""
-    if channel.certificate and not identity.knows(channel.certificate):
-        channel.post(Up(challenge=True))
-        if not identity.trust(channel.certificate, (await _expect(channel, "proof")).proof):
+    if stream.certificate and not identity.knows(stream.certificate):
+        stream.post(Up(challenge=True))
+        if not identity.trust(stream.certificate, (await _expect(stream, "proof")).proof):
             raise FlareError(
                 "That server is not the one in this device's invite: it belongs to another fleet. "
                 "Check --server here and --fleet there, or pass its own invite with --invite."
@@ -47,14 +47,14 @@ async def greet(channel: Channel, identity: Identity, name: str, process: int) -
         name=name.encode(errors="replace").decode()[:NAME_LENGTH],
         token=identity.token,
     )
-    channel.post(Up(hello=hello))
-    await _expect(channel, "welcome")
+    stream.post(Up(hello=hello))
+    await _expect(stream, "welcome")
     identity.welcomed()
 
 
-async def receive(channel: Channel) -> Down:
+async def receive(stream: GrpcStream) -> Down:
     """The next message. A refusal is raised."""
-    message = await channel.receive()
+    message = await stream.receive()
     if not message.HasField("refusal"):
         return message
     reason, version = message.refusal.reason, message.refusal.version
@@ -69,8 +69,8 @@ async def receive(channel: Channel) -> Down:
     raise Rejected(_MAY_PASS.get(reason, "the server refused"))
 
 
-async def _expect(channel: Channel, kind: str) -> Down:
-    message = await receive(channel)
+async def _expect(stream: GrpcStream, kind: str) -> Down:
+    message = await receive(stream)
     if message.WhichOneof("kind") != kind:
         raise Rejected("what answers there is not a flare server")
     return message

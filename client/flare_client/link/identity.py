@@ -29,6 +29,8 @@ class _Stored:
 
 
 class Identity:
+    """The device's secret and its fleet's authority, kept in the state folder."""
+
     def __init__(self, state: Path, invite: Path | None, insecure: bool) -> None:
         self.path = state / FILE
         self._insecure = insecure

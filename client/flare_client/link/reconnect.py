@@ -35,6 +35,8 @@ class Backoff:
 
 
 class Rest(Enum):
+    """How a device spends the time in which the server will ask nothing."""
+
     BEAT = auto()
     """Go on with heartbeats."""
     CHECK = auto()

@@ -1,11 +1,14 @@
 """What the connection asks of whatever answers the server."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A frame for the server, and what it means for the connection."""
+
     frame: bytes
     rest: float = 0
     """Seconds, from when the request arrived, in which the server will ask nothing more."""
@@ -15,7 +18,12 @@ class Answer:
     """Why the device cannot take part until a person acts."""
 
 
+Ask = Callable[[bytes], Awaitable[Answer]]
+
+
 class Responder(Protocol):
+    """Whatever works the server's requests, on the caller's thread."""
+
     def answer(self, frame: bytes) -> Answer:
         """Handle one frame. This may train for an hour."""
 

@@ -18,6 +18,8 @@ _FILE_BYTES = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Invite:
+    """Names a fleet by its key, and holds the token that lets a device in."""
+
     authority: bytes
     """The fleet's public key."""
     token: bytes = field(repr=False)

@@ -1,10 +1,12 @@
 """What both ends of the link agree on. proto/link.proto has the messages."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from io import BytesIO
 from urllib.parse import urlsplit
 
 from flare_common.errors import FlareError
+from flare_common.protocol.wire.link_pb2 import Down, Up
 
 WIRE_VERSION = 1
 SERVICE = "flare.Link"
@@ -21,7 +23,7 @@ LONGEST_REST = 31 * 86_400
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """In seconds. Both ends must use the same; only tests and benchmarks shorten it."""
+    """The link's intervals in seconds, alike on both ends. Tests and benchmarks shorten them."""
 
     heartbeat: float = 240
     """A device says something this often, unless it has announced a rest."""
@@ -33,9 +35,7 @@ class Timing:
     """How long before a rest ends the device makes sure of its connection."""
 
     def scaled(self, factor: float) -> "Timing":
-        return Timing(
-            self.heartbeat * factor, self.patience * factor, self.probe * factor, self.lead * factor
-        )
+        return Timing(*(seconds * factor for seconds in astuple(self)))
 
 
 TIMING = Timing()
@@ -45,6 +45,23 @@ def parts(frame: bytes) -> Iterator[tuple[bytes, bool]]:
     """Yield each part of a frame, and whether it is the last."""
     for start in range(0, max(len(frame), 1), PART_BYTES):
         yield frame[start : start + PART_BYTES], start + PART_BYTES >= len(frame)
+
+
+class Reassembler:
+    """Joins the parts that one stream brings into frames."""
+
+    def __init__(self) -> None:
+        self._so_far = BytesIO()
+
+    def add(self, message: Up | Down, limit: int = FRAME_BYTES) -> bytes | None:
+        """Return the frame if this is its last part. Raise OverflowError past `limit` bytes."""
+        self._so_far.write(message.frame or message.part)
+        if self._so_far.tell() > limit:
+            raise OverflowError
+        if message.HasField("part"):
+            return None
+        whole, self._so_far = self._so_far, BytesIO()
+        return whole.getvalue()
 
 
 def endorsement(certificate: bytes) -> bytes:

@@ -43,7 +43,9 @@ class Refused(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
+class Member:
+    """A device as the register knows it."""
+
     identity: str
     name: str
     enrolled: float
@@ -53,6 +55,8 @@ class Device:
 
 @dataclass(frozen=True, slots=True)
 class Credentials:
+    """What a gateway presents to devices."""
+
     chain: bytes
     key: bytes = field(repr=False)
     proof: bytes
@@ -65,8 +69,9 @@ def identity_of(secret: bytes) -> str:
 
 
 class Fleet:
+    """Invites, enrols and revokes devices. The default folder is one for this user account."""
+
     def __init__(self, folder: str | Path | None = None) -> None:
-        """The default is one fleet for this user account."""
         usual = user_data_path("flare-fl", appauthor=False) / "fleet"
         folder = self.folder = Path(folder or usual).expanduser()
         self._path = folder / "fleet.db"
@@ -104,7 +109,7 @@ class Fleet:
             db.execute("INSERT INTO invites VALUES (?, ?, ?)", (_hash(token), devices, deadline))
         return Invite(self._authority.public_key().public_bytes_raw(), token).text()
 
-    def revoke(self, name_or_identity: str) -> Device | None:
+    def revoke(self, name_or_identity: str) -> Member | None:
         """Shut a device out and return it. Given an invite's text, withdraw that invite."""
         if find_invites(name_or_identity):
             self._withdraw(parse_invite(name_or_identity))
@@ -112,14 +117,14 @@ class Fleet:
         device = self._find(name_or_identity.strip())
         with self._transaction() as db:
             db.execute("UPDATE devices SET revoked = 1 WHERE identity = ?", (device.identity,))
-        return Device(device.identity, device.name, device.enrolled, revoked=True)
+        return Member(device.identity, device.name, device.enrolled, revoked=True)
 
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[Member]:
         with self._transaction(write=False) as db:
             rows = db.execute(
                 "SELECT identity, name, enrolled, revoked FROM devices ORDER BY rowid"
             )
-            return [Device(identity, name, at, bool(out)) for identity, name, at, out in rows]
+            return [Member(identity, name, at, bool(out)) for identity, name, at, out in rows]
 
     def revoked(self) -> set[str]:
         with self._transaction(write=False) as db:
@@ -159,7 +164,7 @@ class Fleet:
             if name != known_name:
                 db.execute("UPDATE devices SET name = ? WHERE identity = ?", (name, identity))
 
-    def _find(self, word: str) -> Device:
+    def _find(self, word: str) -> Member:
         devices = self.devices()
         named = [device for device in devices if device.name == word]
         found = (

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from flare_common.errors import FlareError, printable
-from flare_common.protocol.link import LONGEST_REST, NAME_LENGTH, SECRET_BYTES, WIRE_VERSION, Timing
+from flare_common.protocol import link
 from flare_common.protocol.wire.link_pb2 import Down, Hello, Refusal, Up
 from flare_server.fleet.register import Fleet, Refused, identity_of
 from flare_server.gateway.stream import Closed, Context, Stream
@@ -21,6 +21,8 @@ _WARNINGS_A_SWEEP = 5
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """How much a gateway takes on."""
+
     devices: int = 10_000
     """Present at once."""
     strangers: int = 1_000
@@ -52,11 +54,13 @@ class _Presence:
             self.probe = None
 
 
-class Switchboard:
-    def __init__(self, fleet: Fleet | None, proof: bytes, timing: Timing, limits: Limits) -> None:
+class Connections:
+    """Admits devices, and turns their streams into a transport's events."""
+
+    def __init__(self, fleet: Fleet | None, timing: link.Timing, limits: Limits) -> None:
         self.frame_limit = 1 << 20
         self._fleet = fleet
-        self._proof = proof
+        self.credentials = fleet.credentials() if fleet else None
         self._timing = timing
         self._limits = limits
         self._deliver: Callable[[Event], None] = lambda event: None
@@ -67,9 +71,6 @@ class Switchboard:
         self._queued = 0
         self._next_join = 0.0
         self._warnings = 0
-
-    def __len__(self) -> int:
-        return len(self._present)
 
     def attach(self, deliver: Callable[[Event], None]) -> None:
         self._deliver = deliver
@@ -134,7 +135,7 @@ class Switchboard:
     async def _converse(self, stream: Stream) -> None:
         presence, who = None, stream.peer
         try:
-            hello = await self._greet(stream)
+            hello = await self._hear_hello(stream)
             who = f"'{hello.name}' at {stream.peer}"
             await self._admit(hello)
             presence = await self._seat(stream, hello)
@@ -152,7 +153,7 @@ class Switchboard:
             if presence is not None and presence.stream is stream:
                 self._remove(presence)
 
-    async def _greet(self, stream: Stream) -> Hello:
+    async def _hear_hello(self, stream: Stream) -> Hello:
         if len(self._strangers) >= self._limits.strangers:
             oldest = next(iter(self._strangers))
             del self._strangers[oldest]
@@ -162,7 +163,7 @@ class Switchboard:
             async with asyncio.timeout(self._timing.patience):
                 message = await stream.read()
                 if message.challenge:
-                    stream.write(Down(proof=self._proof))
+                    stream.write(Down(proof=self.credentials.proof if self.credentials else b""))
                     message = await stream.read()
                 return _checked_hello(message)
         finally:
@@ -222,24 +223,22 @@ class Switchboard:
         return probe.done() and probe.result()
 
     async def _listen(self, stream: Stream, presence: _Presence) -> None:
-        pieces: list[bytes] = []
-        size = 0
+        frames = link.Reassembler()
         while True:
             message = await stream.read()
             rest = 0
             match message.WhichOneof("kind"):
                 case "frame" | "part" as kind:
-                    piece = message.frame or message.part
-                    size += len(piece)
-                    if not presence.unanswered or (kind == "part" and len(piece) < 1024):
+                    if not presence.unanswered or (kind == "part" and len(message.part) < 1024):
                         raise Refused(Refusal.MALFORMED)
-                    if size > self.frame_limit:
-                        raise Refused(Refusal.TOO_LARGE)
-                    pieces.append(piece)
-                    if kind == "frame":
+                    try:
+                        frame = frames.add(message, self.frame_limit)
+                    except OverflowError:
+                        raise Refused(Refusal.TOO_LARGE) from None
+                    if frame is not None:
                         presence.unanswered -= 1
-                        self._deliver(Received(presence.joined.node, b"".join(pieces)))
-                        pieces, size, rest = [], 0, min(message.rest, LONGEST_REST)
+                        self._deliver(Received(presence.joined.node, frame))
+                        frame, rest = None, min(message.rest, link.LONGEST_REST)
                     elif stream.heard - stream.spoke > self._timing.patience / 2:
                         stream.write(Down())  # Its heartbeat may be stuck behind this upload.
                 case None:
@@ -283,11 +282,11 @@ def _checked_hello(message: Up) -> Hello:
     if not message.HasField("hello"):
         raise Refused(Refusal.MALFORMED)
     hello = message.hello
-    if hello.version != WIRE_VERSION:
+    if hello.version != link.WIRE_VERSION:
         raise Refused(Refusal.VERSION)
-    if len(hello.secret) != SECRET_BYTES:
+    if len(hello.secret) != link.SECRET_BYTES:
         raise Refused(Refusal.MALFORMED)
-    name = printable(hello.name, NAME_LENGTH) or identity_of(hello.secret)
+    name = printable(hello.name, link.NAME_LENGTH) or identity_of(hello.secret)
     return Hello(secret=hello.secret, process=hello.process, name=name, token=hello.token)
 
 

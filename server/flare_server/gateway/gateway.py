@@ -9,22 +9,17 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cache
 from typing import Self
 
 import grpc
 
 from flare_common.errors import FlareError, TransientError
-from flare_common.protocol.link import (
-    FRAME_BYTES,
-    MESSAGE_BYTES,
-    METHOD,
-    SERVICE,
-    TIMING,
-    Timing,
-    split_address,
-)
-from flare_server.fleet.register import Credentials, Fleet
-from flare_server.gateway.connections import LIMITS, Limits, Switchboard
+from flare_common.protocol import link
+from flare_common.protocol.link import TIMING, Timing
+from flare_server.fleet.register import Fleet
+from flare_server.gateway.connections import LIMITS, Connections, Limits
+from flare_server.gateway.stream import Stream
 from flare_server.transport import Event
 
 _FLUSH_SECONDS = 2
@@ -36,17 +31,13 @@ _OBJECTS_A_STREAM = 50
 class Gateway:
     """Listens from entering the context until leaving it. With no fleet it is insecure."""
 
-    port: int
-
     def __init__(
         self, listen: str, fleet: Fleet | None, *, timing: Timing = TIMING, limits: Limits = LIMITS
     ) -> None:
-        self._host, self.port = split_address(listen)
-        self._credentials = fleet.credentials() if fleet else None
+        self._host, self.port = link.split_address(listen)
         self._timing = timing
         self._limits = limits
-        proof = self._credentials.proof if self._credentials else b""
-        self._board = Switchboard(fleet, proof, timing, limits)
+        self._connections = Connections(fleet, timing, limits)
         self._closing = asyncio.Event()
         self._started: Future[asyncio.AbstractEventLoop] = Future()
         self._thread = threading.Thread(
@@ -63,15 +54,15 @@ class Gateway:
         self._thread.join()
 
     def attach(self, deliver: Callable[[Event], None]) -> None:
-        self._loop.call_soon_threadsafe(self._board.attach, deliver)
+        self._loop.call_soon_threadsafe(self._connections.attach, deliver)
 
     def send(self, frames: Iterable[tuple[int, bytes]]) -> None:
         batch = list(frames)
         with suppress(RuntimeError):  # The loop has closed, so every node has left.
-            self._loop.call_soon_threadsafe(self._board.send, batch)
+            self._loop.call_soon_threadsafe(self._connections.send, batch)
 
     def limit_frames(self, size: int) -> None:
-        self._board.frame_limit = min(size, FRAME_BYTES)
+        self._connections.frame_limit = min(size, link.FRAME_BYTES)
 
     async def _run(self) -> None:
         try:
@@ -79,54 +70,36 @@ class Gateway:
         except Exception as error:
             self._started.set_exception(error)
             return
-        chores = asyncio.gather(self._board.watch(), self._pace_collector())
+        chores = asyncio.create_task(self._connections.watch())
         self._started.set_result(asyncio.get_running_loop())
         await self._closing.wait()
         chores.cancel()
         with suppress(asyncio.CancelledError):
             await chores
-        await self._board.close(_FLUSH_SECONDS)
+        await self._connections.close(_FLUSH_SECONDS)
         await server.stop(grace=1)
-
-    async def _pace_collector(self) -> None:
-        """Let the garbage collector's threshold grow with the fleet.
-
-        A round replaces a few objects for every stream. At its usual threshold the collector
-        then walks all streams again and again, which doubles the round's processor time.
-        """
-        usual, *older = gc.get_threshold()
-        try:
-            while True:
-                await asyncio.sleep(1)
-                gc.set_threshold(usual and max(usual, _OBJECTS_A_STREAM * len(self._board)), *older)
-        finally:
-            gc.set_threshold(usual, *older)
 
     async def _start(self) -> grpc.aio.Server:
         _check_port(self._host, self.port)
-        connections = _allow_files(self._limits.devices + 4 * self._limits.strangers)
+        files = _files(self._limits, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         handler: grpc.RpcMethodHandler[bytes, bytes]
-        handler = grpc.stream_stream_rpc_method_handler(self._board.serve)
+        handler = grpc.stream_stream_rpc_method_handler(self._connections.serve)
         server = grpc.aio.server(
-            handlers=[grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})],
-            options=_options(self._timing, connections),
+            handlers=[grpc.method_handlers_generic_handler(link.SERVICE, {link.METHOD: handler})],
+            options=_options(self._timing, connections=max(files - _SPARE_FILES, files // 2)),
         )
-        address = (
-            f"[{self._host}]:{self.port}" if ":" in self._host else f"{self._host}:{self.port}"
-        )
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        address = f"{host}:{self.port}"
         try:
-            self.port = _bind(server, address, self._credentials)
+            if own := self._connections.credentials:
+                tls = grpc.ssl_server_credentials([(own.key, own.chain)])
+                self.port = server.add_secure_port(address, tls)
+            else:
+                self.port = server.add_insecure_port(address)
         except RuntimeError as error:
             raise TransientError(f"Cannot listen on {address}. Try another --listen.") from error
         await server.start()
         return server
-
-
-def _bind(server: grpc.aio.Server, address: str, credentials: Credentials | None) -> int:
-    if credentials is None:
-        return server.add_insecure_port(address)
-    tls = grpc.ssl_server_credentials([(credentials.key, credentials.chain)])
-    return server.add_secure_port(address, tls)
 
 
 def _options(timing: Timing, connections: int) -> list[tuple[str, int]]:
@@ -138,7 +111,7 @@ def _options(timing: Timing, connections: int) -> list[tuple[str, int]]:
         ("grpc.keepalive_time_ms", _NEVER),
         # Without probing, this window is what keeps an upload moving over long round trips.
         ("grpc.http2.lookahead_bytes", 256 * 1024),
-        ("grpc.max_receive_message_length", MESSAGE_BYTES),
+        ("grpc.max_receive_message_length", link.MESSAGE_BYTES),
         ("grpc.max_concurrent_streams", 1),
         ("grpc.max_allowed_incoming_connections", connections),
         ("grpc.server_handshake_timeout_ms", patience),
@@ -167,12 +140,21 @@ def _check_port(host: str, port: int) -> None:
         ) from None
 
 
-def _allow_files(connections: int) -> int:
-    """Raise the limit on open files. Return how many connections leave room for the journal."""
+def _files(limits: Limits, most: int) -> int:
+    """How many open files a gateway can use, with room for the journal."""
+    wanted = limits.devices + 4 * limits.strangers + _SPARE_FILES
+    return wanted if most == resource.RLIM_INFINITY else min(wanted, most)
+
+
+@cache
+def dedicate_process() -> None:
+    """Fit a process that is the server's own to thousands of devices. A library never calls it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = connections + _SPARE_FILES
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return max(wanted - _SPARE_FILES, wanted // 2)
+    if _files(LIMITS, soft) < (files := _files(LIMITS, hard)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    # A round replaces a few objects for every stream. At its usual threshold the collector then
+    # walks all streams again and again, which doubles the round's processor time.
+    usual = gc.get_threshold()[0]
+    gc.callbacks.append(
+        lambda *_: gc.set_threshold(max(usual, _OBJECTS_A_STREAM * len(Stream.alive)))
+    )

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections import deque
 from contextlib import suppress
+from typing import ClassVar
+from weakref import WeakSet
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -23,7 +25,12 @@ class Closed(Exception):
 
 
 class Stream:
+    """The gateway's end of one device's stream."""
+
+    alive: ClassVar[WeakSet["Stream"]] = WeakSet()
+
     def __init__(self, context: Context) -> None:
+        self.alive.add(self)
         self._context = context
         self._outbox: deque[Down | bytes] = deque()
         self._writer: asyncio.Task[None] | None = None

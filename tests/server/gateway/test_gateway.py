@@ -2,6 +2,8 @@
 
 import queue
 import random
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, suppress
 
@@ -211,6 +213,23 @@ def test_joins_wait_their_turn(start):
         call().hello(number)
     assert len({events.next(Joined).node for _ in range(5)}) == 5
     assert time.monotonic() - started > 0.35
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+def test_only_a_dedicated_process_has_its_limits_changed(dedicated):
+    code = f"""
+import gc, resource, types
+from flare_server.gateway.gateway import Gateway, Stream, dedicate_process
+resource.setrlimit(resource.RLIMIT_NOFILE, (500, 900))
+before = gc.get_threshold()
+{dedicated} and dedicate_process()
+with Gateway("127.0.0.1:0", None):
+    streams = [Stream(types.SimpleNamespace(peer=str)) for _ in range(100)]
+    gc.collect()
+    print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], gc.get_threshold() == before)
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert said == ("900 False\n" if dedicated else "500 True\n")
 
 
 def test_a_taken_port_is_named(start):
