@@ -8,9 +8,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from flare_client.link.allowance import Allowance
 from flare_client.link.dialer import Dialer
-from flare_client.link.identity import Identity
 from flare_client.link.responder import Answer
 from flare_client.main import app_host, site_of, state_folder
 from flare_client.options import Options
@@ -66,26 +64,13 @@ class Rehearsal:
             self.brief = request.brief
             raise _Briefed
 
-        options, state = self._options, state_folder(self._options)
-        meter = None if options.allowance is None else Allowance(state, options.allowance)
-        dialer = _DialOnce(
-            ask,
-            server=server,
-            identity=Identity(state, options.invite, options.insecure),
-            name=site_of(options).name,
-            insecure=options.insecure,
-            stay=False,
-            allowance=meter,
-            timing=TIMING,
-        )
+        options = self._options
+        dialer = _DialOnce(ask, options, state_folder(options), site_of(options).name)
         try:
             with suppress(_Briefed):
                 asyncio.run(asyncio.wait_for(dialer.run(), 2 * TIMING.patience))
         except TimeoutError:
             raise TransientError(f"{server} names no run. Look at its log.") from None
-        finally:
-            if meter:
-                meter.save()
 
     def train(self) -> tuple[str, str]:
         """Returns what happened, and whether that is "ok" or calls for a "note"."""

@@ -5,7 +5,7 @@ import logging
 import math
 import random
 import secrets
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from flare_client.link.allowance import DIAL_BYTES, Allowance, carrier_bytes
@@ -52,42 +52,35 @@ class Dialer:
     async def run(self) -> None:
         """Return once the device's last answer has been delivered."""
         try:
-            await self._keep_dialling()
+            while not isinstance(outcome := await self._try_once(), Answer):
+                if outcome is not None:
+                    early = random.uniform(0, self._timing.lead / 2)  # Not the whole fleet at once.
+                    await asyncio.sleep(outcome.until - early - asyncio.get_running_loop().time())
         finally:
             if self._allowance:
                 self._allowance.save()
 
-    async def _keep_dialling(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            await self._wait_for_allowance()
-            self._cost = 0
-            try:
-                outcome = await self._attempt()
-            except Lost as error:
-                if self._unsaved:
-                    raise self._unsaved from None
-                if not (self._allowance and self._allowance.exhausted):
-                    await self._back_off(str(error))
-                continue
-            if not isinstance(outcome, Away):
-                return
-            early = random.uniform(0, self._timing.lead / 2)  # Not the whole fleet at once.
-            await asyncio.sleep(outcome.until - early - loop.time())
-
-    async def _attempt(self) -> Away | Answer:
+    async def _try_once(self) -> Away | Answer | None:
+        """One stream from its opening to its end. None means that it is time to try again."""
+        await self._wait_for_allowance()
+        self._cost = 0
         address, self._address = self._address, ""
-        stream = self._dial(secure=not self._insecure)
-        stream.answer_due = bool(address)
         try:
-            await self._enter(stream, address or self._host)
-            log.log(logging.DEBUG if address else logging.INFO, "Connected to %s.", self._server)
-            self._complaint = ("", -math.inf)
-            outcome = await self._converse(stream)
-            self._address = stream.address
-            return outcome
-        finally:
-            stream.close()
+            with closing(self._dial(secure=not self._insecure)) as stream:
+                stream.answer_due = bool(address)
+                await self._enter(stream, address or self._host)
+                level = logging.DEBUG if address else logging.INFO
+                log.log(level, "Connected to %s.", self._server)
+                self._complaint = ("", -math.inf)
+                outcome = await self._converse(stream)
+        except Lost as error:
+            if self._unsaved:
+                raise self._unsaved from None
+            if not (self._allowance and self._allowance.exhausted):
+                await self._back_off(str(error))
+            return None
+        self._address = stream.address
+        return outcome
 
     async def _enter(self, stream: GrpcStream, host: str) -> None:
         try:
@@ -110,14 +103,10 @@ class Dialer:
 
     async def _refuse_tls(self, host: str) -> None:
         """A TLS server hangs up on plain text without a word, so ask whether this is one."""
-        stream = self._dial(secure=True)
-        with suppress(Lost, TimeoutError):
-            try:
-                async with asyncio.timeout(self._timing.probe):
-                    await stream.connect(host, self._port)
-                    await stream.secured()
-            finally:
-                stream.close()
+        with suppress(Lost, TimeoutError), closing(self._dial(secure=True)) as stream:
+            async with asyncio.timeout(self._timing.probe):
+                await stream.connect(host, self._port)
+                await stream.secured()
             raise FlareError(
                 f"The server at {self._server} uses TLS. Leave out --insecure, and enrol with "
                 "--invite."
