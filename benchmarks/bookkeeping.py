@@ -17,8 +17,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from flare_client.rounds import residual
-from flare_client.rounds.run_state import Participation
+from flare_client.rounds.run_state import RunState
 from flare_client.training.task_learner import TaskLearner
 from flare_common.model.weights import Weights
 from flare_common.protocol.wire import round_pb2 as wire
@@ -75,17 +74,16 @@ def timed_device(weights, sizes, algorithm, seconds):
         weights.layout.size, len(weights.parameters)
     )
     brief = wire.Brief(settings=settings.model_dump_json())
-    run = Participation(brief, TaskLearner(task, Site(), weights, 0), torch.empty)
+    run = RunState(brief, TaskLearner(task, Site(), weights, 0), torch.empty)
     run.follow = seconds.timed("apply the delta", run.follow)
     run.residual.norm = seconds.timed("residual norm", run.residual.norm)
-    run.algorithm = replace(
-        run.algorithm,
-        compressor=seconds.timing("compress", run.algorithm.compressor, "compress"),
-        guides=[
-            seconds.timing(guide.__name__, guide, "attach", "before_step", "after_step")
-            for guide in run.algorithm.guides
-        ],
-    )
+    seconds.timing("compress", lambda: run.compressor, "accumulate", "sparsify")()
+    hooks = "attach", "before_step", "after_step", "finish"
+    guides = [
+        seconds.timing(getattr(guide, "func", guide).__name__, guide, *hooks)
+        for guide in run.algorithm.guides
+    ]
+    run.algorithm = replace(run.algorithm, guides=guides)
     return run
 
 
@@ -98,10 +96,7 @@ def request_parts(weights, sizes, algorithm, rounds):
         run.follow(wire.Request(round=k, deltas=deltas, digest=0), None)
         return run.train(wire.Train(counted=k), lambda: None).update.payload
 
-    with (
-        patch.object(weights, "load", seconds.timed("load the replica", weights.load)),
-        patch.object(residual, "check_finite", seconds.timed("finite?", residual.check_finite)),
-    ):
+    with patch.object(weights, "load", seconds.timed("load the replica", weights.load)):
         update = answer(0, [])
         seconds.clear()
         for k in range(1, rounds + 1):

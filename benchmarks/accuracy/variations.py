@@ -8,17 +8,18 @@ scale of the loss. A figure is the mean accuracy of the last three evaluations. 
 """
 
 import logging
+import math
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
-from unittest.mock import patch
 
 import torch
 
 from benchmarks.accuracy.run import CASES, plan
-from flare_common.algorithms import BUILT_IN
-from flare_common.algorithms.flare import delta, guides, update
+from flare_common.algorithms import BUILT_IN, flare_with
+from flare_common.algorithms.flare import guides
+from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.console.command import new_command, run_command, stop_on_signals
 from flare_common.console.config import read_assignments
 from flare_lab.paper.results import markdown
@@ -36,22 +37,23 @@ SHORT = {"rounds": 100, "eval_every": 5}
 app = new_command()
 
 
+def changed(**parameters):
+    return flare_with(replace(Parameters(), **parameters))
+
+
 def without(guide):
-    flare = BUILT_IN["flare"]
-    return patch.dict(
-        BUILT_IN, flare=replace(flare, guides=[g for g in flare.guides if g != guide])
-    )
+    return replace(changed(), guides=[g for g in changed().guides if g.func is not guide])
 
 
 PARTS = {
-    "the pull": (without(guides.Pull), NARROW),
-    "the clip": (without(guides.StepLimit), SGD),
-    "the spread": (patch.object(update, "spread", lambda sums, layout: None), SGD),
+    "the pull": (changed(pull=0), NARROW),
+    "the step limit": (changed(longest_step=math.inf), SGD),
+    "the spread": (changed(spread=False), SGD),
     "the slope": (without(guides.Slope), NARROW),
-    "the long stride": (patch.object(delta, "MOST_STRETCH", 1.0), NARROW),
-    "the ceiling": (patch.object(delta, "ceiling", lambda round: 1e9), NARROW),
-    "the lone gain": (patch.object(delta, "LONE_GAIN", 1.0), SGD),
-    "the damping": (patch.object(delta, "MOST_HALVINGS", 0), SGD),
+    "the long stride": (changed(most_stretch=1), NARROW),
+    "the ceiling": (changed(least_ceiling=1e9), NARROW),
+    "the lone gain": (changed(lone_gain=1), SGD),
+    "the damping": (changed(most_halvings=0), SGD),
     "warm Adam": (without(guides.WarmAdam), ADAM),
     "ranking by second moment": (without(guides.NoteSquares), ADAM),
 }
@@ -88,9 +90,10 @@ def parts(
     """Take out each part of the algorithm."""
     score = scorer(folder, data, assignments)
     rows = seed_rows(score, NARROW)
-    for part, (removed, cases) in PARTS.items():
-        with removed:
-            rows.append({"": f"without {part}"} | {c: score(c, f"without {part}") for c in cases})
+    for part, (algorithm, cases) in PARTS.items():
+        name = f"without {part}".lower().replace(" ", "-")
+        BUILT_IN[name] = algorithm
+        rows.append({"": f"without {part}"} | {c: score(c, algorithm=name) for c in cases})
     print(markdown(rows))
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from flare_client.flower.node import Place, answer_as_node, simulated
+from flare_client.flower.node import answer_as_node, simulated
 from flare_client.training.learner import Learner
 from flare_client.training.task_learner import open_task_learner
 from flare_common.errors import FlareError
 from flare_common.flower.frames import frame_in
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
+from flare_common.site import Site
 from flare_common.task import load_task
 
 app = ClientApp()
@@ -27,19 +28,19 @@ def answer(message: Message, context: Context) -> Message:
     # Only a node's owner names files on it. A simulated node's owner is who started the run.
     config = context.run_config if simulated() else context.node_config
 
-    def open_learner(place: Place, brief: wire.Brief, settings: TrainingSettings) -> Learner:
+    def open_learner(site: Site, _: Path, brief: wire.Brief, told: TrainingSettings) -> Learner:
         task, data = config.get("task"), config.get("data")
-        if settings.app:
+        if told.app:
             raise FlareError("The server runs a Flower app. Use its ClientApp, with flare_mod.")
         if not task and not brief.task_installed:
             raise FlareError(
                 f"The server runs the task file {brief.task!r}. "
                 """Name a copy with --node-config 'task="FILE.py"'."""
             )
-        site = replace(place.site, data=Path(str(data)).expanduser() if data else None)
+        site = replace(site, data=Path(str(data)).expanduser() if data else None)
         if site.data and not site.data.exists():
             raise FlareError(f"The data folder {site.data} does not exist.")
         loaded = load_task(str(Path(str(task)).expanduser())) if task else None
-        return open_task_learner(loaded, site, None, brief, settings)
+        return open_task_learner(loaded, site, None, brief, told)
 
     return answer_as_node(frame, message, context, open_learner)

@@ -8,7 +8,8 @@ import json
 import random
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -22,7 +23,7 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from flare_common.errors import FlareError, suggestion
-from flare_common.learning.plain_sgd import PlainSGD
+from flare_common.model.torch_internals import PlainSGD
 from flare_common.site import Site
 
 ENTRY_POINTS = "flare.tasks"
@@ -62,6 +63,8 @@ def sgd(model: nn.Module, site: Site) -> Optimizer:
 
 @dataclass(frozen=True)
 class Task:
+    """A model, its data and how to train it. The manual describes each part."""
+
     model: Callable[[Site], nn.Module]
     train_data: Callable[[Site], Any]
     test_data: Callable[[Site], Any] | None = None
@@ -76,8 +79,8 @@ class Task:
     installed: bool = False
 
     def seeded_model(self, site: Site, seed: int) -> nn.Module:
-        seed_everything(seed)
-        model = self.model(site)
+        with seeded(seed):
+            model = self.model(site)
         if not isinstance(model, nn.Module):
             raise FlareError(f"model() returned {type(model).__name__}. Return a torch.nn.Module.")
         return model
@@ -105,6 +108,20 @@ def seed_everything(*key: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
+
+
+@contextmanager
+def seeded(*key: int) -> Iterator[None]:
+    """Seed for the code inside alone: the host program's generators go on as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(gpus):
+            seed_everything(*key)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def load_task(name_or_file: str) -> Task:

@@ -1,9 +1,14 @@
 """Slips in a task file are named when it is loaded."""
 
+import random
+from dataclasses import replace
+
+import numpy as np
 import pytest
+import torch
 
 from flare_common.errors import FlareError
-from flare_common.task import load_task
+from flare_common.task import load_task, seeded
 
 REQUIRED = "from torch import nn\ndef model(site): ...\ndef train_data(site): ...\n"
 
@@ -94,3 +99,17 @@ def test_a_slip_in_a_declared_option_is_named(options, message, tmp_path):
     task.check_options({"freeze": True, "rate": 1, "file": 2024, "undeclared": 3})
     with pytest.raises(FlareError, match=message):
         task.check_options(options)
+
+
+def test_training_leaves_the_hosts_generators_as_they_were(rig):
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    with seeded(5):
+        expected = draws()
+    with seeded(5):
+        rig.task = replace(rig.task, test_data=None, validation_data=rig.task.test_data)
+        for node in range(3):
+            rig.boot(node)
+        rig.serve(rounds=2).until()
+        assert draws() == expected

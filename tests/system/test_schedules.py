@@ -17,9 +17,8 @@ from torch import nn
 from flare_client.rounds.device import Device
 from flare_client.rounds.store import Store
 from flare_common import algorithms
-from flare_common.algorithms.aggregators import Mean
 from flare_common.algorithms.base import Algorithm, WeightedUpdate
-from flare_common.algorithms.compressors import TopPerTensor
+from flare_common.algorithms.baselines import Mean, TopPerTensor
 from flare_common.model.weights import Weights
 from flare_common.settings import Settings
 from flare_common.task import Task

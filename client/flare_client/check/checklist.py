@@ -23,15 +23,14 @@ CPU_BUILD = (
 )
 LESS_MEMORY = "Stop other programs, or have the server run with a smaller --set batch_size=N."
 DEATHS = {
-    signal.SIGILL: (
-        "torch",
-        f"It uses an instruction that this processor lacks. Fix: {CPU_BUILD}.",
-    ),
+    signal.SIGILL: ("torch", f"It uses an instruction this processor lacks. Fix: {CPU_BUILD}."),
     signal.SIGKILL: ("memory", f"The system killed the check, as when memory ends. {LESS_MEMORY}"),
 }
 
 
 class Report:
+    """Prints a line for each finding, and keeps the worst exit code."""
+
     def __init__(self) -> None:
         self.exit_code = 0
         self.failed: set[str] = set()
@@ -132,26 +131,26 @@ def _try_torch(report: Report, threads: int | None) -> None:
 
 
 def _try_a_round(report: Report, options: Options, scratch: Path, free: int | None) -> None:
-    from flare_client.check.dry_run import Rehearsal
+    from flare_client.check.dry_run import DryRun
     from flare_client.main import app_host
 
-    rehearsal = Rehearsal(options, scratch)
+    dry_run = DryRun(options, scratch)
     if options.server:
         with report.trying("server"):
-            rehearsal.ask_server(options.server)
+            dry_run.ask_server(options.server)
             report.say(f"{options.server} lets this device in.")
     with report.trying("task"):
         if app_host(options, scratch):
             report.say(f"{options.app} loads. A Flower app's round is not tried.", "note")
             return
-        if not (options.task or rehearsal.brief):
+        if not (options.task or dry_run.brief):
             report.say("Not tried. It needs --task, or a server that names one.", "note")
             return
-        report.say(*rehearsal.train())
+        report.say(*dry_run.train())
     if "task" in report.failed:
         return
     with report.trying("disk"):
-        size = rehearsal.save()
+        size = dry_run.save()
         often = "each round"
         if options.save_every:
             often = f"at most {format_size(size * DAY / options.save_every)} a day"

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from flare_client.link.dialer import Dialer
 from flare_client.link.responder import Answer
-from flare_client.main import app_host, site_of, state_folder
+from flare_client.main import site_of, state_folder
 from flare_client.options import Options
 from flare_client.rounds.device import Device
 from flare_client.rounds.store import Store
@@ -28,7 +28,7 @@ from flare_common.task import load_task
 
 
 class _Briefed(Exception):
-    """The server has said all that a rehearsal needs."""
+    """The server has said all that a dry run needs."""
 
 
 class _DialOnce(Dialer):
@@ -43,7 +43,9 @@ class _DialOnce(Dialer):
             raise TransientError("The --allowance is used up. Raise it, or wait.")
 
 
-class Rehearsal:
+class DryRun:
+    """A device whose state lies in a scratch folder."""
+
     def __init__(self, options: Options, scratch: Path) -> None:
         self.brief: wire.Brief | None = None
         self._options = options
@@ -115,7 +117,5 @@ class Rehearsal:
         return write_brief(b"check", task, settings, layout, Replica(weights, weights.flat).digests)
 
     def _open_learner(self, brief: wire.Brief, settings: TrainingSettings) -> Learner:
-        if host := app_host(self._options, self._scratch):
-            return host.open_learner(brief, settings)
         task = load_task(self._options.task) if self._options.task else None
         return open_task_learner(task, site_of(self._options), None, brief, settings)

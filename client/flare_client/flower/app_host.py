@@ -5,8 +5,7 @@ import logging
 import secrets
 import shlex
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import Context, Error, Message, RecordDict, UserConfig
@@ -28,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class AppHost:
+    """Stands in for a SuperNode: it loads the app and keeps its context."""
+
     def __init__(self, options: Options, site: Site, state: Path) -> None:
         assert options.app is not None
         if options.task:
@@ -40,13 +41,19 @@ class AppHost:
 
     def open_learner(self, brief: wire.Brief, settings: TrainingSettings) -> AppLearner:
         self._enter_run(int.from_bytes(brief.run))
-        return AppLearner(self._app, self._context, self._state, self._save_every, brief, settings)
+        return AppLearner(self._app, self._context, self._save_every, self._state, brief, settings)
 
     def beside(self, device: Device) -> Responder:
-        return _Switch(self, device)
+        self._device = device
+        return self
 
-    def answer(self, frame: bytes, objection: Callable[[], str]) -> Answer:
-        """Answer one of Flower's own messages, as `GatewayGrid` frames it."""
+    def idle(self) -> None:
+        self._device.idle()
+
+    def answer(self, frame: bytes) -> Answer:
+        """Round frames go to the device, and Flower's own messages straight to the app."""
+        if not frame.startswith(FLOWER_MESSAGE):
+            return self._device.answer(frame)
         terms, _, body = frame.removeprefix(FLOWER_MESSAGE).partition(b"\n")
         if not terms:
             return Answer(FLOWER_MESSAGE, finished=True)
@@ -58,7 +65,7 @@ class AppHost:
         self._enter_run(message.metadata.run_id)
         node = message.metadata.dst_node_id
         try:
-            if excuse := objection():
+            if excuse := self._device.objection(0):
                 reply = Message(Error(ErrorCode.NODE_UNAVAILABLE, excuse), reply_to=message)
             else:
                 context = replace(self._context, node_id=node, run_config=run_config)
@@ -72,22 +79,6 @@ class AppHost:
     def _enter_run(self, run_id: int) -> None:
         if run_id != self._context.run_id:
             self._context = replace(self._context, run_id=run_id, state=RecordDict())
-
-
-@dataclass(frozen=True)
-class _Switch:
-    """Round frames go to the device, and Flower's own messages straight to the app."""
-
-    host: AppHost
-    device: Device
-
-    def answer(self, frame: bytes) -> Answer:
-        if frame.startswith(FLOWER_MESSAGE):
-            return self.host.answer(frame, lambda: self.device.objection(0))
-        return self.device.answer(frame)
-
-    def idle(self) -> None:
-        self.device.idle()
 
 
 def load_app(reference: str) -> ClientApp:

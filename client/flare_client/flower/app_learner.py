@@ -12,12 +12,14 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from torch import Tensor
 
+from flare_client.flower.node import answer_as_node
 from flare_client.flower.pull import guided
 from flare_client.training.learner import DivergedError, SittingOut, Trained
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
 from flare_common.flower.app_terms import AppTerms
 from flare_common.flower.array_model import arrays_of, holder_of, tensors_in
+from flare_common.flower.frames import frame_in
 from flare_common.flower.internals import message_from_server
 from flare_common.learning.evaluation import Totals
 from flare_common.model.weights import Weights
@@ -42,8 +44,8 @@ class AppLearner:
         self,
         handler: Handler,
         context: Context,
-        folder: Path,
         save_every: float,
+        folder: Path,
         brief: wire.Brief,
         settings: TrainingSettings,
     ) -> None:
@@ -88,9 +90,7 @@ class AppLearner:
             if spec.name not in shadowed:
                 change = after[spec.name].to(start.dtype) - before[spec.name].to(start.dtype)
                 weights.flat[span] += change.reshape(-1)
-        buffers = {
-            s.name: after[s.name].to(s.torch_dtype).contiguous() for s in weights.layout.travelling
-        }
+        buffers = {s.name: after[s.name].to(s.torch_dtype).contiguous() for s in layout.travelling}
         if any(buffer.isnan().any() for buffer in buffers.values()):
             raise DivergedError("a buffer holds NaN")
         self._keep(buffers)
@@ -113,13 +113,9 @@ class AppLearner:
         self, kind: str, arrays: ArrayRecord, config: dict[str, Any], round: int, terms: AppTerms
     ) -> RecordDict:
         """Call the app with the message that FedAvg would have sent."""
-        context = self._context
-        content = RecordDict(
-            {
-                terms.arrayrecord_key: ArrayRecord(dict(arrays)),
-                terms.configrecord_key: ConfigRecord(config | {"server-round": round}),
-            }
-        )
+        context, content = self._context, RecordDict()
+        content[terms.arrayrecord_key] = ArrayRecord(dict(arrays))
+        content[terms.configrecord_key] = ConfigRecord(config | {"server-round": round})
         message = message_from_server(content, kind, context.run_id, context.node_id)
         # A SuperNode has the run config from Flower, and flare-client has it from the terms.
         run_config = terms.run_config | context.run_config
@@ -186,3 +182,16 @@ def _metrics_in(reply: RecordDict, terms: AppTerms) -> tuple[dict[str, float], i
     if examples <= 0:
         raise SittingOut("it has no data")
     return metrics, examples
+
+
+def flare_mod(message: Message, context: Context, call_next: Handler) -> Message:
+    """Rebuild the whole arrays for the app, and send a sparse update in place of its reply.
+
+    Mods listed after this one see whole arrays. Other strategies' messages pass unchanged.
+    """
+    frame = frame_in(message)
+    if frame is None:
+        return call_next(message, context)
+    return answer_as_node(
+        frame, message, context, lambda _, *run: AppLearner(call_next, context, 0, *run)
+    )

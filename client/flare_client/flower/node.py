@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -29,13 +29,6 @@ LOCK_WAIT = 60.0
 FORMER_NODES = 16
 
 
-@dataclass(frozen=True)
-class Place:
-    folder: Path
-    """Holds what must last from one message to the next."""
-    site: Site
-
-
 def simulated() -> bool:
     """Whether this is a worker of Flower's simulation engine."""
     ray = sys.modules.get("ray")
@@ -46,7 +39,7 @@ def answer_as_node(
     frame: bytes,
     message: Message,
     context: Context,
-    open_learner: Callable[[Place, wire.Brief, TrainingSettings], Learner],
+    open_learner: Callable[[Site, Path, wire.Brief, TrainingSettings], Learner],
 ) -> Message:
     log_to_terminal()
     config = context.node_config
@@ -59,7 +52,7 @@ def answer_as_node(
     site = Site(name=name, state=home / "task", index=index, count=count)
     with _carried(context) if simulated() else owning(home, LOCK_WAIT) as folder:
         device = Device(
-            lambda brief, settings: open_learner(Place(folder, site), brief, settings),
+            partial(open_learner, site, folder),
             Store(folder),
             name=name,
             identity=name if simulated() else _identity(folder, context),

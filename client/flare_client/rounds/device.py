@@ -12,10 +12,9 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from flare_client.link.responder import Answer
-from flare_client.rounds.export import Exporter
 from flare_client.rounds.progress import DownloadProgress
-from flare_client.rounds.run_state import Participation, settings_in
-from flare_client.rounds.store import Store
+from flare_client.rounds.run_state import RunState, settings_in
+from flare_client.rounds.store import Exporter, Store
 from flare_client.training.learner import DivergedError, Learner, SittingOut
 from flare_common.errors import FlareError, TransientError, printable
 from flare_common.flower.app_terms import FLOWER_MESSAGE
@@ -37,6 +36,8 @@ def in_memory(size: int, processor: torch.device) -> Tensor:
 
 @dataclass
 class Device:
+    """Answers the server's requests, across sessions and runs, and decides when to save."""
+
     open_learner: Callable[[wire.Brief, TrainingSettings], Learner]
     store: Store
     name: str = ""
@@ -56,7 +57,7 @@ class Device:
 
     def __post_init__(self) -> None:
         self._show_download = DownloadProgress()
-        self.run: Participation | None = None
+        self.run: RunState | None = None
         self._ticket: int | None = None
         self._unsaved = False
         self._save_at = self.clock() + self.save_every
@@ -139,11 +140,12 @@ class Device:
             return wire.Reply(digests=run.replica.digests.tobytes())
         return self._work(run, request)
 
-    def _work(self, run: Participation, request: wire.Request) -> wire.Reply:
+    def _work(self, run: RunState, request: wire.Request) -> wire.Reply:
         def check_allowed() -> None:
             if excuse := self.objection(request.round + 1):
                 raise SittingOut(excuse)
 
+        name = self.name or "This device"
         try:
             match request.WhichOneof("job"):
                 case "train":
@@ -158,15 +160,13 @@ class Device:
                     reply = wire.Reply(done=DONE)
         except SittingOut as excuse:
             if str(excuse) != self._last_excuse:
-                log.info("%s sits out: %s.", self.name or "This device", excuse)
+                log.info("%s sits out: %s.", name, excuse)
             self._last_excuse = str(excuse)
             return wire.Reply(skipped=str(excuse))
         except Exception as error:  # The task's own code may raise anything.
             text = printable(f"{type(error).__name__}: {error}")
             if text != self._last_excuse:
-                log.exception(
-                    "%s fails in round %d.", self.name or "This device", request.round + 1
-                )
+                log.exception("%s fails in round %d.", name, request.round + 1)
             self._last_excuse = text
             diverged = isinstance(error, DivergedError)
             return wire.Reply(failure=wire.Failure(text=text, diverged=diverged))
@@ -210,7 +210,7 @@ class Device:
         )
         return wire.Reply(status=status)
 
-    def _join(self, brief: wire.Brief) -> Participation:
+    def _join(self, brief: wire.Brief) -> RunState:
         self.save()
         self.run = None  # Frees the last run's memory.
         try:
@@ -227,7 +227,7 @@ class Device:
                 "Give both the same task."
             )
         processor = learner.weights.processor
-        run = Participation(brief, learner, lambda size: self.allocate(size, processor))
+        run = RunState(brief, learner, lambda size: self.allocate(size, processor))
         self._ticket = self.store.restore(run)
         self.run = run
         return run

@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class DownloadProgress:
+    """A bar for the blocks of a model."""
+
     def __init__(self) -> None:
         self._meter = Meter(log)
         self._blocks = self._bytes = 0

@@ -1,15 +1,12 @@
 """What a device has learnt but not yet had counted."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from flare_client.training.learner import DivergedError, Learner
 from flare_common import codec
-from flare_common.algorithms.base import Compressor, Guide, LocalRound
-from flare_common.algorithms.guides import Clip
-from flare_common.model.replica import Replica
+from flare_common.algorithms.base import Compressor
 
 LARGE = 4_000_000
 LARGE_NORM_EVERY = 10
@@ -17,6 +14,8 @@ LARGE_NORM_EVERY = 10
 
 @dataclass(frozen=True)
 class Update:
+    """What a device sent for a round."""
+
     round: int
     payload: bytes
     examples: int
@@ -37,41 +36,6 @@ class Residual:
     memory: dict[str, Tensor] = field(default_factory=dict)
     """What the algorithm keeps beside the residual."""
     _norm: tuple[int, float] | None = None
-
-    def train(
-        self,
-        learner: Learner,
-        replica: Replica,
-        guides: Iterable[Callable[[LocalRound], Guide]],
-        compressor: Compressor,
-    ) -> Update:
-        """The device's part of round k. If it raises, the residual is as it was."""
-        weights, settings, k = learner.weights, compressor.settings, replica.round + 1
-        local = LocalRound(
-            k=k,
-            w=weights.flat,
-            g=replica.values,
-            a=self.values,
-            rounds_since=max(1, k - self.trained),
-            parameters=weights.parameters,
-            layout=weights.layout,
-            settings=settings,
-            memory=self.memory,
-            moved=replica.moved,
-        )
-        # Step 1: from w = g, train with the pull towards g + a.
-        weights.load(local.g)
-        try:
-            trained = learner.train(k, settings, [make(local) for make in (*guides, Clip)])
-            check_finite(local.w)
-        except DivergedError:
-            self.memory.clear()
-            raise
-        # Steps 2 and 3: a += w − g, then take the largest entries out of a. Step 4 is the server's.
-        payload = compressor.compress(local)
-        self.trained = k
-        self.pending = Update(k, payload, trained.examples, trained.loss, trained.metrics)
-        return self.pending
 
     def norm(self) -> float:
         """Nothing is decided by it, so a large residual is read for it only now and then."""
@@ -107,8 +71,3 @@ class Residual:
         self.values.zero_()
         self.memory.clear()
         self.pending, self.counted, self._norm = None, counted, None
-
-
-def check_finite(weights: Tensor) -> None:
-    if not weights.sum().float().isfinite():
-        raise DivergedError("the weights are no longer finite")

@@ -5,18 +5,23 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from flare_client.rounds.residual import Residual
-from flare_client.training.learner import Learner
+from flare_client.rounds.local_round import local_round
+from flare_client.rounds.residual import Residual, Update
+from flare_client.training.learner import DivergedError, Learner
 from flare_common import codec
 from flare_common.algorithms import find_algorithm
+from flare_common.algorithms.base import Compressor, LocalRound
 from flare_common.errors import FlareError
+from flare_common.model.entries import Entries
 from flare_common.model.layout import Role
 from flare_common.model.replica import Replica
 from flare_common.protocol.brief import read_buffers, settings_for, write_buffers
 from flare_common.protocol.wire import round_pb2 as wire
-from flare_common.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
+
+DELTA_SAMPLE = 4096
+KeepBlock = Callable[[int, bytes], None]
 
 
 def settings_in(brief: wire.Brief) -> TrainingSettings:
@@ -28,18 +33,20 @@ def settings_in(brief: wire.Brief) -> TrainingSettings:
         ) from error
 
 
-class Participation:
+class RunState:
+    """All that a device holds of one run: its learner, its replica and its residual."""
+
     def __init__(
         self, brief: wire.Brief, learner: Learner, allocate: Callable[[int], Tensor]
     ) -> None:
         self.learner = learner
         self.layout = learner.weights.layout
         self.rebrief(brief)
-        self.replica = Replica(
-            learner.weights, allocate(self.layout.size).copy_(learner.weights.flat)
-        )
-        keeps = self.algorithm.compressor(self.layout, self.settings).keeps_residual
-        self.residual = Residual(allocate(self.layout.size if keeps else 0).zero_())
+        first = allocate(self.layout.size).copy_(learner.weights.flat)
+        self.replica = Replica(learner.weights, first)
+        kept = self.layout.size if self.compressor.keeps_residual else 0
+        self.residual = Residual(allocate(kept).zero_())
+        self.last_delta: Entries | None = None
         self.whole = False
         """The replica matched the last digest it was given."""
         self.buffers: dict[str, Tensor] | None = None
@@ -49,8 +56,9 @@ class Participation:
         settings = settings_in(brief)
         self.algorithm = find_algorithm(settings.algorithm)
         self.brief, self.settings = brief, settings
+        self.compressor = self.algorithm.compressor(self.layout, settings)
 
-    def follow(self, request: wire.Request, keep_block: Callable[[int, bytes], None]) -> None:
+    def follow(self, request: wire.Request, keep_block: KeepBlock) -> None:
         """Apply what the request brings. `keep_block` stores blocks that a save leaves out."""
         replica = self.replica
         start = request.round - len(request.deltas)
@@ -60,8 +68,9 @@ class Participation:
         if request.round != replica.round:
             self.buffers = None
         replica.round = start
-        for delta in request.deltas:
-            replica.apply(codec.decode(delta, self.layout.size))
+        for payload in request.deltas:
+            replica.apply(delta := codec.decode(payload, self.layout.size))
+            self.last_delta = _sample(delta)
         for block in request.blocks:
             self.write_block(block.number, block.data, keep_block)
         if request.HasField("buffers"):
@@ -70,17 +79,17 @@ class Participation:
         if should_match and request.HasField("digest") and not self.whole:
             self._start_over("The replica differs from the server's model")
 
-    def write_block(
-        self, number: int, data: bytes, keep_block: Callable[[int, bytes], None]
-    ) -> None:
+    def write_block(self, number: int, data: bytes, keep_block: KeepBlock) -> None:
+        self.last_delta = None
         self.replica.write_block(number, data)
         if self.layout.blocks[number].tensor.role is not Role.TRAINED:
             keep_block(int(self.replica.digests[number]), data)
 
     def train(self, job: wire.Train, check_allowed: Callable[[], None]) -> wire.Reply:
-        residual = self.residual
+        residual, compressor = self.residual, self.compressor
         settings = self.algorithm.settings_at(settings_for(job, self.settings), job.loss_ratio)
-        compressor = self.algorithm.compressor(self.layout, settings)
+        if settings is not self.settings:
+            compressor = self.algorithm.compressor(self.layout, settings)
         if job.counted < residual.counted:
             self._start_over("The server has lost updates that it had counted", job.counted)
         elif job.recovery.complete:
@@ -99,16 +108,24 @@ class Participation:
         if not (update and repeated and len(update.payload) <= compressor.limit):
             residual.take_back(compressor)
             check_allowed()
-            update = residual.train(self.learner, self.replica, self.algorithm.guides, compressor)
-        return wire.Reply(
-            update=wire.Update(
-                payload=update.payload,
-                examples=min(update.examples, 2**32 - 1),
-                loss=update.loss,
-                residual_norm=residual.norm(),
-                metrics=update.metrics if job.wants_metrics else None,
-            )
-        )
+            update = self.next_update(compressor)
+        sent = wire.Update(payload=update.payload, loss=update.loss, residual_norm=residual.norm())
+        sent.examples = min(update.examples, 2**32 - 1)
+        sent.metrics.update(update.metrics if job.wants_metrics else {})
+        return wire.Reply(update=sent)
+
+    def next_update(self, compressor: Compressor) -> Update:
+        weights, residual, k = self.learner.weights, self.residual, self.replica.round + 1
+        vectors, since = (weights.flat, self.replica.values, residual.values), k - residual.trained
+        model = weights.parameters, self.layout, compressor.settings
+        local = LocalRound(k, *vectors, max(1, since), *model, residual.memory, self.last_delta)
+        try:
+            update = local_round(local, self.learner, self.algorithm, compressor)
+        except DivergedError:
+            residual.memory.clear()
+            raise
+        residual.trained, residual.pending = k, update
+        return update
 
     def calibrate(self) -> wire.Reply:
         self.learner.weights.load(self.replica.values)
@@ -127,3 +144,10 @@ class Participation:
     def _start_over(self, cause: str, counted: int = 0) -> None:
         log.warning("%s, so this device drops its unsent work.", cause)
         self.residual.clear(counted)
+
+
+def _sample(delta: Entries) -> Entries | None:
+    if delta.indices is None:
+        return None
+    every = 1 + len(delta) // DELTA_SAMPLE
+    return Entries(delta.indices[::every].copy(), delta.values[::every].copy())

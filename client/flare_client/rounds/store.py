@@ -1,15 +1,18 @@
-"""A device's replica and residual on disk."""
+"""What a device keeps on disk: its state, and the model for its own programs."""
 
 import logging
+import math
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flare_client.rounds.residual import Update
-from flare_client.rounds.run_state import Participation
+from flare_client.rounds.run_state import RunState
 from flare_common import codec
 from flare_common.model.digest import block_digest
 from flare_common.model.layout import Role
@@ -20,6 +23,10 @@ from flare_common.storage.files import replacing
 from flare_common.storage.tensor_file import DamagedFileError, TensorFile, write_tensors
 
 log = logging.getLogger(__name__)
+
+EXPORT_EVERY = 10.0
+EXPORT_SHARE = 0.02
+"""Exports are spaced so that they take at most this share of the time."""
 
 
 class Store:
@@ -39,7 +46,7 @@ class Store:
             self._set_aside(error)
             return None
 
-    def save(self, run: Participation, ticket: int | None) -> None:
+    def save(self, run: RunState, ticket: int | None) -> None:
         residual = run.residual
         pending = asdict(residual.pending) if residual.pending else {}
         tensors = {
@@ -48,7 +55,7 @@ class Store:
             "residual": residual.values,
             "pending": _from_bytes(pending.pop("payload", b"")),
         } | {f"memory.{name}": tensor for name, tensor in residual.memory.items()}
-        if moved := run.replica.moved:
+        if moved := run.last_delta:
             tensors["moved"] = _from_bytes(codec.encode_floats(moved, run.layout.size))
         facts: dict[str, Any] = {
             "round": run.replica.round,
@@ -61,7 +68,7 @@ class Store:
         }
         write_tensors(self._path, tensors, facts)
 
-    def restore(self, run: Participation) -> int | None:
+    def restore(self, run: RunState) -> int | None:
         """Fill a new `run` with whatever stored state serves it. Returns the saved ticket."""
         stored, ticket = self.brief(), None
         try:
@@ -71,7 +78,7 @@ class Store:
         except DamagedFileError as error:
             self._set_aside(error)
             first = run.replica.values.copy_(run.learner.weights.flat)
-            run.replica = Replica(run.learner.weights, first)
+            run.replica, run.last_delta = Replica(run.learner.weights, first), None
             run.residual.clear(0)
             self._reuse_blocks(run, None)
         return ticket
@@ -81,14 +88,14 @@ class Store:
             with replacing(path, 0o600) as draft:
                 draft.write_bytes(data)
 
-    def _load(self, run: Participation) -> int | None:
+    def _load(self, run: RunState) -> int | None:
         file, residual = TensorFile(self._path), run.residual
         file.read_into("replica", run.replica.values)
         file.read_into("residual", residual.values)
         payload, facts = _to_bytes(file.read("pending")), file.facts
         run.replica = Replica(run.learner.weights, run.replica.values, facts["round"])
         if "moved" in file:
-            run.replica.moved = codec.decode(_to_bytes(file.read("moved")), run.layout.size)
+            run.last_delta = codec.decode(_to_bytes(file.read("moved")), run.layout.size)
         run.whole = facts["whole"]
         residual.counted, residual.trained = facts["counted"], facts["trained"]
         residual.pending = Update(payload=payload, **facts["pending"]) if facts["pending"] else None
@@ -96,7 +103,7 @@ class Store:
         ticket: int | None = facts["ticket"]
         return ticket
 
-    def _reuse_blocks(self, run: Participation, last_run: wire.Brief | None) -> None:
+    def _reuse_blocks(self, run: RunState, last_run: wire.Brief | None) -> None:
         """Find blocks of the first model that `model()` did not give, by digest and length."""
         origin = read_digests(run.brief.origin, run.layout)
         wanted = {
@@ -133,10 +140,35 @@ class Store:
         self._path.replace(self._path.with_suffix(".damaged"))
 
 
+class Exporter:
+    """Rewrites the `--export` file, as often as that stays cheap."""
+
+    def __init__(self, path: Path | None, clock: Callable[[], float]) -> None:
+        self._path = path
+        self._clock = clock
+        self._next_at = -math.inf
+        self._written: tuple[bytes, int] | None = None
+
+    def hurry(self) -> None:
+        self._next_at = -math.inf
+
+    def update(self, run: RunState | None) -> None:
+        """Write the model if that is due, and it is whole and has its buffers."""
+        began = self._clock()
+        if self._path is None or run is None or not run.whole or began < self._next_at:
+            return
+        version = (run.brief.run, run.replica.round)
+        if version == self._written or (run.layout.travelling and run.buffers is None):
+            return
+        self._next_at = began + EXPORT_EVERY
+        run.load_model()
+        run.learner.weights.export(self._path, {"round": version[1], "run": version[0].hex()})
+        self._written = version
+        self._next_at = began + max(EXPORT_EVERY, (self._clock() - began) / EXPORT_SHARE)
+
+
 def _from_bytes(data: bytes) -> Tensor:
-    if not data:
-        return torch.empty(0, dtype=torch.uint8)
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    return torch.tensor(np.frombuffer(data, np.uint8))
 
 
 def _to_bytes(tensor: Tensor) -> bytes:

@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
-from flare_client.training.data import FreshData
-from flare_client.training.learner import DivergedError, SittingOut, Trained
+from flare_client.training.learner import DivergedError, FreshData, SittingOut, Trained
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
 from flare_common.learning.batches import load_data, make_batch
 from flare_common.learning.evaluation import Totals, evaluate
 from flare_common.model.layout import Role
+from flare_common.model.torch_internals import Norm
 from flare_common.model.weights import Weights, best_processor
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
-from flare_common.task import Task, installed_task, seed_everything
+from flare_common.task import Task, installed_task, seeded
 
 CALIBRATION_BATCHES = 8
 LARGEST_LOSS = torch.finfo(torch.float32).max
@@ -31,6 +30,8 @@ BLOWN_UP = 1e6
 
 
 class TaskLearner:
+    """Runs a task's own functions on one device's data."""
+
     def __init__(
         self,
         task: Task,
@@ -54,7 +55,7 @@ class TaskLearner:
     @torch.enable_grad()
     def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained:
         model, losses, learnt = self.weights.model, [], False
-        with self._train_data.reading() as data:
+        with self._train_data.reading() as data, seeded(*self._key(round)):
             self._resume_training()
             optimizer = self._optimizer(settings.lr, guides)
             try:
@@ -70,10 +71,9 @@ class TaskLearner:
             finally:
                 model.zero_grad()
             # The server sees only a round's mean, so it cannot tell if the very first blows up.
-            if min(losses[1:], default=0) > BLOWN_UP * max(abs(losses[0]), 1):
-                raise DivergedError(
-                    f"one step took the loss from {losses[0]:.3g} to {losses[1]:.3g}"
-                )
+            first, *later = losses
+            if min(later, default=0) > BLOWN_UP * max(abs(first), 1):
+                raise DivergedError(f"one step took the loss from {first:.3g} to {later[0]:.3g}")
             if not learnt:
                 raise SittingOut("its loss has no gradient, so is detached or constant")
             changed = self._changed(Role.BUFFER)
@@ -85,9 +85,9 @@ class TaskLearner:
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         weights = self.weights
         self._resume_training()
-        norms = {m: m.momentum for m in weights.model.modules() if isinstance(m, _NormBase)}
+        norms = {m: m.momentum for m in weights.model.modules() if isinstance(m, Norm)}
         try:
-            with self._train_data.reading() as data:
+            with self._train_data.reading() as data, seeded(*self._key(round)):
                 batches = self._batches(data, round, settings, CALIBRATION_BATCHES)
                 for seen, batch in enumerate(batches, start=1):
                     for norm in norms:
@@ -99,7 +99,7 @@ class TaskLearner:
         return self._changed(Role.BUFFER, Role.STATISTIC)
 
     def validate(self, round: int, settings: TrainingSettings) -> Totals:
-        with self._validation_data.reading() as data:
+        with self._validation_data.reading() as data, seeded(*self._key(round)):
             return evaluate(self._task, self.weights, data, settings.batch_size)
 
     @torch.no_grad()
@@ -143,12 +143,13 @@ class TaskLearner:
     def _batches(
         self, data: Any, round: int, settings: TrainingSettings, count: int
     ) -> Iterator[Any]:
-        key = (self._seed, self._site.index, round)
-        seed_everything(*key)
-        for indices in draw_batches(len(data), settings.batch_size, count, key):
+        for indices in draw_batches(len(data), settings.batch_size, count, self._key(round)):
             if self._stop.is_set():
                 raise SittingOut("it is stopping")
             yield make_batch(self._task, data, indices, self.weights.processor)
+
+    def _key(self, round: int) -> tuple[int, ...]:
+        return self._seed, self._site.index, round
 
     def _fresh(self, load: Callable[[Site], Any]) -> FreshData:
         return FreshData(lambda: load_data(load, self._site, self._seed), sharers=self._sharers)

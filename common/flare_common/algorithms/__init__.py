@@ -1,19 +1,15 @@
 """The algorithms, each a small composition of the same parts."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import entry_points
 
-from flare_common.algorithms.aggregators import Mean, MeanOfEstimates
-from flare_common.algorithms.base import Algorithm
-from flare_common.algorithms.compressors import (
-    Dense,
-    EstimateCorrection,
-    TopPerTensor,
-)
+from flare_common.algorithms import baselines
+from flare_common.algorithms.base import Algorithm as Algorithm
 from flare_common.algorithms.flare.delta import CappedDelta
 from flare_common.algorithms.flare.guides import NoteSquares, Pull, Slope, StepLimit, WarmAdam
+from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.algorithms.flare.update import SignsInBudget
-from flare_common.algorithms.guides import PaperPull, Proximal
 from flare_common.errors import FlareError, suggestion
 from flare_common.settings import TrainingSettings
 
@@ -28,21 +24,21 @@ def follow_the_loss(settings: TrainingSettings, loss_ratio: float) -> TrainingSe
     return settings.model_copy(update={"steps": steps, "density": min(1, settings.density / root)})
 
 
-EC = Algorithm(TopPerTensor, Mean)
+def flare_with(p: Parameters) -> Algorithm:
+    guides = tuple(partial(guide, p) for guide in (Slope, WarmAdam, NoteSquares, StepLimit, Pull))
+    update, delta = partial(SignsInBudget, p), partial(CappedDelta, p)
+    return Algorithm(update, delta, guides, weighs_by_examples=True, norm_limit=p.norm_limit)
+
+
+EC = Algorithm(baselines.ErrorCorrection, baselines.Mean)
 BUILT_IN = {
-    "flare": Algorithm(
-        SignsInBudget,
-        CappedDelta,
-        guides=(Slope, WarmAdam, NoteSquares, StepLimit, Pull),
-        weighs_by_examples=True,
-        norm_limit=5.0,
-    ),
-    "flare-paper": replace(EC, guides=(PaperPull,)),
-    "fedavg": Algorithm(Dense, Mean, weighs_by_examples=True),
+    "flare": flare_with(Parameters()),
+    "flare-paper": replace(EC, guides=(baselines.PaperPull,)),
+    "fedavg": Algorithm(baselines.Dense, baselines.Mean, weighs_by_examples=True),
     "ec": EC,
     "ffl": replace(EC, schedule=follow_the_loss),
-    "ef21": Algorithm(EstimateCorrection, MeanOfEstimates),
-    "fedprox": replace(EC, guides=(Proximal,)),
+    "ef21": Algorithm(baselines.EstimateCorrection, baselines.MeanOfEstimates),
+    "fedprox": replace(EC, guides=(baselines.Proximal,)),
 }
 
 
@@ -56,6 +52,3 @@ def find_algorithm(name: str) -> Algorithm:
     if not isinstance(algorithm, Algorithm):
         raise FlareError(f"The entry point {name} must name a flare_common.algorithms.Algorithm.")
     return algorithm
-
-
-__all__ = ["BUILT_IN", "Algorithm", "find_algorithm"]

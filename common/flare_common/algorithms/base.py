@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from flare_common.model.entries import Entries
+from flare_common.model.entries import Entries, Values
 from flare_common.model.layout import Layout
 from flare_common.settings import TrainingSettings
 
+Notes = Mapping[str, Any]
+"""What a round's guides have found out, by name, for a compressor that has a use for it."""
 
-@dataclass
+
+@dataclass(frozen=True)
 class LocalRound:
     """One device's round k, under the paper's names. The three vectors are flat."""
 
@@ -34,14 +38,8 @@ class LocalRound:
     settings: TrainingSettings
     memory: dict[str, Tensor] = field(default_factory=dict)
     """Flat tensors that the device keeps from round to round, and saves with its residual."""
-    lent: float = 0.0
-    """The share of `a` that a guide has added to `w`, which is no part of the round's change."""
-    moved: Entries | None = None
-    """A sample of the delta that led to `g`."""
-    slope: float | None = None
-    """What a guide has measured for the update's `Entries.slope`."""
-    squares: dict[int, Tensor] = field(default_factory=dict)
-    """An adaptive optimiser's mean square gradients, flat, by place in the layout."""
+    last_delta: Entries | None = None
+    """An even sample of the delta that led to `g`, if that was sparse and is known."""
 
     def flat_gradient(self, tensor: int) -> Tensor:
         """A view of one tensor's gradient, to add a regulariser's to."""
@@ -71,6 +69,18 @@ class Guide:
     def after_step(self, step: int) -> None:
         """Change the weights that the optimiser has left."""
 
+    def finish(self) -> Notes:
+        """The round's steps are over."""
+        return {}
+
+
+class Candidates(NamedTuple):
+    """What an update is chosen from, with the largest magnitude and the weight of each group."""
+
+    values: Tensor
+    maxima: Values
+    weights: Values | None = None
+
 
 class Compressor(ABC):
     """Turns a round's local change into an update, and keeps the residual's books."""
@@ -87,20 +97,24 @@ class Compressor(ABC):
         """The longest update that the server accepts, in bytes."""
 
     @abstractmethod
-    def compress(self, local: LocalRound) -> bytes:
+    def accumulate(self, local: LocalRound, notes: Notes) -> Candidates:
+        """Take in the round's change, `w − g`."""
+
+    @abstractmethod
+    def sparsify(self, local: LocalRound, candidates: Candidates, notes: Notes) -> bytes:
         """Encode the update, and leave `local.a` as it should be if the update counts."""
 
-    @abstractmethod
-    def take_back(self, a: Tensor, update: Entries) -> None:
+    def take_back(self, a: Tensor, update: Entries) -> None:  # noqa: B027
         """The last update did not count after all."""
 
-    @abstractmethod
-    def catch_up(self, a: Tensor, update: Entries) -> None:
+    def catch_up(self, a: Tensor, update: Entries) -> None:  # noqa: B027
         """`a` comes from a save, and this update has counted since."""
 
 
 @dataclass(frozen=True, slots=True)
 class WeightedUpdate:
+    """One device's decoded update, and how much it counts."""
+
     entries: Entries
     weight: float = 1.0
     scale: float = 1.0
@@ -109,6 +123,8 @@ class WeightedUpdate:
 
 @dataclass(frozen=True)
 class ServerRound:
+    """What an aggregator knows of round k."""
+
     k: int
     g: Tensor
     """The global weights before this round's delta. Reading all of them is too slow."""
@@ -132,6 +148,8 @@ class Aggregator(ABC):
 
 @dataclass(frozen=True)
 class Algorithm:
+    """How devices train, what they send, and what the server makes of it."""
+
     compressor: Callable[[Layout, TrainingSettings], Compressor]
     aggregator: Callable[[Layout, TrainingSettings], Aggregator]
     guides: tuple[Callable[[LocalRound], Guide], ...] = ()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -30,6 +31,13 @@ _NOT_FINITE = "The payload holds a NaN or an infinite value."
 
 class PayloadError(ValueError):
     """These bytes, or these entries, are not a valid payload for a model of this size."""
+
+
+@dataclass(frozen=True)
+class Sloped(Entries):
+    """An update that says how the loss still falls along the last delta: from -1, a rise, to 1."""
+
+    slope: float
 
 
 def encode_floats(entries: Entries, size: int) -> bytes:
@@ -92,7 +100,7 @@ def encode_signs(
         (np.array([shared]), np.array([_SHARED_BITS[kind]])),
         (signs, np.ones(count, np.bool_)),
     ]
-    sent = Entries(chosen, _signed(np.array([magnitude]), signs), _slope(kind, shared))
+    sent = _entries(chosen, _signed(np.array([magnitude]), signs), kind, shared)
     return _pack(kind, runs, chosen, size), sent
 
 
@@ -185,7 +193,7 @@ def _decode_group(
     if signs:
         shared = reader.read(np.full((len(payloads), 1), _SHARED_BITS[kind]))
         magnitudes = shared & (1 << _MAGNITUDE_BITS) - 1
-        slopes = [_slope(kind, field) for field in shared.ravel().tolist()]
+        fields = shared.ravel().tolist()
         signed = _signed(magnitudes, reader.read(np.ones((len(payloads), count), np.bool_)))
         usable = ((magnitudes > 0) & (magnitudes < _INFINITY)).ravel().tolist()
     indices = interpolative.read(reader, count, size)
@@ -201,7 +209,7 @@ def _decode_group(
                 values = _floats(payloads[row], len(streams[row]), count)
                 results.append(Entries(indices[row], values))
             elif usable[row]:
-                results.append(Entries(indices[row], signed[row], slopes[row]))
+                results.append(_entries(indices[row], signed[row], kind, fields[row]))
             else:
                 raise PayloadError("The payload's magnitude is zero, infinite or NaN.")
         except PayloadError as error:
@@ -230,8 +238,9 @@ def _slope_field(slope: float | None) -> int:
     return 0 if slope is None else min(max(round((slope + 1) * _LEVEL), 0), 2 * _LEVEL - 1)
 
 
-def _slope(kind: int, shared: int) -> float | None:
-    return (shared >> _MAGNITUDE_BITS) / _LEVEL - 1 if kind == _SIGNS_AND_SLOPE else None
+def _entries(indices: Indices, values: Values, kind: int, shared: int) -> Entries:
+    slope = (shared >> _MAGNITUDE_BITS) / _LEVEL - 1
+    return Entries(indices, values) if kind == _SIGNS else Sloped(indices, values, slope)
 
 
 def _signed(magnitudes: bits.Integers, signs: bits.Integers) -> Values:

@@ -21,7 +21,7 @@ def holder_of(tensors: Mapping[str, tuple[Tensor, Role]]) -> nn.Module:
         owner = holder
         try:
             for part in path:
-                if part not in owner._modules:
+                if not isinstance(getattr(owner, part, None), nn.Module):
                     owner.add_module(part, nn.Module())
                 owner = owner.get_submodule(part)
             if role is Role.BUFFER:

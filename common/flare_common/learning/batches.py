@@ -10,14 +10,14 @@ from torch.utils.data import TensorDataset, default_collate
 
 from flare_common.errors import FlareError
 from flare_common.site import Site
-from flare_common.task import Task, seed_everything
+from flare_common.task import Task, seeded
 
 
 def load_data(function: Callable[[Site], Any], site: Site, seed: int) -> Any:
     # The same at every site and every reload, so that a random split stays one split.
-    seed_everything(seed)
     try:
-        return function(site)
+        with seeded(seed):
+            return function(site)
     except (TypeError, AttributeError) as error:
         if site.data is not None or "NoneType" not in str(error):
             raise

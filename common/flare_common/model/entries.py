@@ -15,8 +15,6 @@ class Entries:
 
     indices: Indices | None
     values: Values
-    slope: float | None = None
-    """Of an update: how the loss still falls along the last delta, from -1 (it rises) to 1."""
 
     def __len__(self) -> int:
         return len(self.values)

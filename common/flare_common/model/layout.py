@@ -15,6 +15,8 @@ BLOCK_BYTES = 4 * BLOCK_WORDS
 
 
 class Role(StrEnum):
+    """What training does to a tensor, and so how it travels."""
+
     TRAINED = "trained"
     FROZEN = "frozen"
     """Never changes, so it travels only to a device whose copy differs."""
@@ -25,6 +27,8 @@ class Role(StrEnum):
 
 
 class TensorSpec(NamedTuple):
+    """All that both ends must agree on about one tensor."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -57,6 +61,8 @@ class Block(NamedTuple):
 
 
 class Layout:
+    """A model's tensors in order, with the place of each trained one in the flat weights."""
+
     def __init__(self, tensors: Iterable[TensorSpec]) -> None:
         self.tensors = tuple(tensors)
         self.trained = self.having(Role.TRAINED)

@@ -10,17 +10,15 @@ from flare_common.model.entries import Entries
 from flare_common.model.layout import Role
 from flare_common.model.weights import Weights
 
-MOVES_KEPT = 4096
-
 
 class Replica:
+    """The global model at one round. A sparse delta costs it only the entries that change."""
+
     def __init__(self, weights: Weights, values: Tensor, round: int = 0) -> None:
         self.layout = weights.layout
         self.values = values
         """The trained weights, flat and float32."""
         self.round = round
-        self.moved: Entries | None = None
-        """An even sample of the last delta, if that was sparse and is known."""
         self._origin = weights.origin
         self.digests = np.zeros(len(self.layout.blocks), dtype=np.uint64)
         """One for each block. Replaced when it changes, so an old one can be kept."""
@@ -32,14 +30,12 @@ class Replica:
 
     def apply(self, delta: Entries) -> None:
         """Advance a round. One plain float32 addition rounds alike on every processor."""
-        self.round, self.moved = self.round + 1, None
+        self.round += 1
         change = torch.tensor(delta.values, device=self.values.device)
         if delta.indices is None:
             self.values += change
             self._refresh(range(len(self.layout.block_starts)))
             return
-        sample = slice(None, None, 1 + len(delta) // MOVES_KEPT)
-        self.moved = Entries(delta.indices[sample].copy(), delta.values[sample].copy())
         where = torch.tensor(delta.indices, device=self.values.device)
         before = self.values[where]
         self.values[where] = after = before + change
@@ -52,7 +48,6 @@ class Replica:
         return self._bytes(number).cpu().numpy()
 
     def write_block(self, number: int, data: bytes) -> None:
-        self.moved = None
         self._bytes(number).copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8))
         self._refresh(range(number, number + 1))
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from flare_common.errors import FlareError
 from flare_common.model.layout import Layout, Role, TensorSpec
+from flare_common.model.torch_internals import EXTRA_STATE, Norm, is_persistent
 from flare_common.storage.tensor_file import write_safetensors
 
 CPU = torch.device("cpu")
@@ -91,7 +91,7 @@ class Weights:
         """Write the model as it stands, for `safetensors.torch.load_model`."""
         tensors = {s.name: self.tensor(s).detach().contiguous() for s in self.layout.tensors}
         for name, state in self.model.state_dict().items():
-            if name.endswith("_extra_state") and isinstance(state, Tensor):
+            if name.endswith(EXTRA_STATE) and isinstance(state, Tensor):
                 tensors[name] = state.clone()  # Loading demands it, though it never travels.
         write_safetensors(path, tensors, metadata)
 
@@ -121,14 +121,14 @@ def _layout_of(model: nn.Module) -> Layout:
             raise FlareError(f"'{name}' has no shape yet. Run one batch through it in model().")
         module, _, attribute = name.rpartition(".")
         owner = model.get_submodule(module)
-        if id(tensor) in specs or attribute in owner._non_persistent_buffers_set:
+        if id(tensor) in specs or not is_persistent(owner, attribute):
             continue
         if name in parameters:
             role = Role.TRAINED if tensor.requires_grad else Role.FROZEN
         elif not owner.training:
             role = Role.FROZEN
         else:
-            role = Role.STATISTIC if isinstance(owner, _NormBase) else Role.BUFFER
+            role = Role.STATISTIC if isinstance(owner, Norm) else Role.BUFFER
         if tensor.layout != torch.strided:
             raise FlareError(
                 f"'{name}' is sparse. Make it dense, or a buffer that is not persistent."

@@ -10,7 +10,7 @@ import torch
 
 from flare_common import Site, codec
 from flare_common.algorithms import find_algorithm
-from flare_common.algorithms.compressors import counts_per_tensor
+from flare_common.algorithms.baselines import counts_per_tensor
 from flare_common.console.config import combine
 from flare_common.errors import FlareError, suggestion
 from flare_common.model.entries import Entries

@@ -10,7 +10,7 @@ from flare_client.training.task_learner import TaskLearner
 from flare_common import Site
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound
-from flare_common.algorithms.guides import Clip
+from flare_common.algorithms.baselines import Clip
 from flare_common.errors import FlareError
 from flare_common.model.weights import Weights
 from flare_common.settings import TrainingSettings

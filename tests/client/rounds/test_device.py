@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from flare_client.main import owners_objection, share_of_threads
 from flare_client.rounds import residual
-from flare_client.training.data import LATEST_RELOAD, SOONEST_RELOAD, FreshData
+from flare_client.training.learner import LATEST_RELOAD, SOONEST_RELOAD, FreshData
 from flare_common import codec
 from flare_common.errors import TransientError
 from flare_common.protocol.wire import round_pb2 as wire
@@ -109,8 +109,7 @@ def test_a_residual_fades_while_its_device_is_away(rig, away, harmless):
     run = rig.serve().until(2).devices[0].run
     run.residual.values.fill_(100)
     run.replica.round += away
-    compressor = run.algorithm.compressor(run.layout, run.settings)
-    update = run.residual.train(run.learner, run.replica, run.algorithm.guides, compressor)
+    update = run.next_update(run.compressor)
     largest = abs(codec.decode(update.payload, run.layout.size).values).max()
     assert (largest < 1 and update.loss < 2) == harmless
 

@@ -11,7 +11,7 @@ from flare_client.training.task_learner import draw_batches
 from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound
-from flare_common.algorithms.compressors import add
+from flare_common.algorithms.baselines import add
 from flare_common.model.layout import Layout, Role, TensorSpec
 from flare_common.model.selection import CACHE_CHUNK, GROUP, add_difference, group_maxima, largest
 from flare_common.settings import TrainingSettings
@@ -76,7 +76,8 @@ def test_sent_plus_residual_is_the_sum_of_the_changes(algorithm, sizes, uplink, 
     for k, counts in enumerate(counted, start=1):
         w = torch.randn(layout.size, generator=generator)
         changes += w
-        payload = compressor.compress(LocalRound(k, w, g, a, 1, [], layout, settings))
+        local = LocalRound(k, w, g, a, 1, [], layout, settings)
+        payload = compressor.sparsify(local, compressor.accumulate(local, {}), {})
         assert len(payload) <= compressor.limit
         update = codec.decode(payload, layout.size)
         add(sent, update) if counts else compressor.take_back(a, update)
@@ -122,5 +123,5 @@ def test_a_late_round_is_like_any_other(rig, algorithm):
     run = rig.devices[0].run
     run.replica.round = 10**7
     compressor = run.algorithm.compressor(run.layout, run.settings)
-    update = run.residual.train(run.learner, run.replica, run.algorithm.guides, compressor)
+    update = run.next_update(compressor)
     assert len(codec.decode(update.payload, run.layout.size))

@@ -93,7 +93,7 @@ USERS_MODULE = """
 from dataclasses import replace
 
 from flare_common.algorithms import BUILT_IN
-from flare_common.algorithms.aggregators import Mean
+from flare_common.algorithms.baselines import Mean
 
 
 class Sum(Mean):

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flare_common.algorithms.compressors import counts_per_tensor, largest_per_tensor
+from flare_common.algorithms.baselines import counts_per_tensor, largest_per_tensor
 from flare_common.model.layout import Layout, Role, TensorSpec
 from flare_common.model.selection import GROUP, add_difference
 

@@ -10,15 +10,17 @@ from torch import nn
 from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound, ServerRound, WeightedUpdate
-from flare_common.algorithms.flare.delta import FIRST_STRETCH, MOST_STRETCH, ceiling
 from flare_common.algorithms.flare.guides import NoteSquares, Slope
+from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.algorithms.flare.update import spread
+from flare_common.codec.payload import Sloped
 from flare_common.model.entries import Entries
 from flare_common.model.selection import GROUP
 from flare_common.model.weights import Weights
 from flare_common.settings import TrainingSettings
 from rigs.rig import Rig
 
+P = Parameters()
 FLARE = BUILT_IN["flare"]
 SETTINGS = TrainingSettings(uplink="24B", downlink="48B")
 
@@ -29,30 +31,35 @@ def local_round(*shapes):
     return LocalRound(2, weights.flat, g, a, 1, weights.parameters, weights.layout, SETTINGS)
 
 
-def sent(local):
-    return codec.decode(FLARE.compressor(local.layout, SETTINGS).compress(local), local.layout.size)
+def sent(local, notes):
+    compressor = FLARE.compressor(local.layout, SETTINGS)
+    payload = compressor.sparsify(local, compressor.accumulate(local, notes), notes)
+    return codec.decode(payload, local.layout.size)
+
+
+def slope_notes(local, indices, values):
+    guide = Slope(P, replace(local, last_delta=Entries(np.array(indices), np.float32(values))))
+    guide.before_step(0)
+    return guide.finish()
 
 
 @pytest.mark.parametrize("store", [torch.clone, torch.Tensor.to_sparse, lambda x: x.T.clone().T])
 @pytest.mark.parametrize("scale", [1e-6, 1, 100])
 def test_the_slope_is_the_share_of_the_gradient_that_agrees_with_the_last_delta(store, scale):
     local = local_round((2, 2), (3,), (2, 2))
-    local.moved = Entries(np.array([1, 5, 8]), np.float32([0.1, 0.1, -0.1]))
     local.parameters[0].grad = store(torch.tensor([[9, -3], [9, 9.0]]) * scale)
     local.parameters[2].grad = store(torch.tensor([[9, -1], [9, 9.0]]) * scale)
-    Slope(local).before_step(0)
-    assert local.slope == pytest.approx((3 - 1) / (3 + 1))
+    notes = slope_notes(local, [1, 5, 8], [0.1, 0.1, -0.1])
+    assert notes["slope"] == pytest.approx((3 - 1) / (3 + 1))
     local.w[0] = 1
-    assert sent(local).slope == 0.5
+    assert sent(local, notes).slope == 0.5
 
 
 @pytest.mark.parametrize("gradient", [0, float("inf"), float("nan")])
 def test_an_unusable_gradient_gives_no_slope(gradient):
     local = local_round((3,))
-    local.moved = Entries(np.array([1]), np.float32([1]))
     local.parameters[0].grad = torch.full((3,), float(gradient))
-    Slope(local).before_step(0)
-    assert local.slope is None
+    assert not slope_notes(local, [1], [1])
 
 
 def strides(slopes, magnitude, size=1000, settings=SETTINGS):
@@ -60,12 +67,13 @@ def strides(slopes, magnitude, size=1000, settings=SETTINGS):
     local = local_round((size,))
     aggregator = FLARE.aggregator(local.layout, settings)
     for k, slope in enumerate(slopes, start=1):
-        update = WeightedUpdate(Entries(np.array([k]), np.float32([magnitude]), slope))
+        entry = np.array([k]), np.float32([magnitude])
+        update = WeightedUpdate(Entries(*entry) if slope is None else Sloped(*entry, slope))
         delta = aggregator.aggregate([update], ServerRound(k, local.g, 1))
         yield np.abs(codec.decode(delta, size).values).max() / magnitude
 
 
-@pytest.mark.parametrize(("slope", "last"), [(None, FIRST_STRETCH), (1, MOST_STRETCH), (-1, 1)])
+@pytest.mark.parametrize(("slope", "last"), [(None, P.first_stretch), (1, P.most_stretch), (-1, 1)])
 def test_the_stride_follows_the_slope_within_bounds(slope, last):
     *_, found = strides([slope] * 5, magnitude=2**-16)
     assert found == pytest.approx(last, rel=0.01)
@@ -78,12 +86,12 @@ def test_one_steep_slope_does_not_send_the_stride_far():
 def test_a_large_delta_is_not_stretched_for_a_slope_that_its_noise_hides():
     large = TrainingSettings(uplink="100kB", downlink="200kB")
     *_, found = strides([-0.01] * 30, 2**-16, size=1_000_000, settings=large)
-    assert found <= FIRST_STRETCH
+    assert found <= P.first_stretch
 
 
 def test_the_stride_leaves_its_ceiling_as_soon_as_it_overshoots():
     *_, before, after = strides([1] * 40 + [-1], magnitude=2**-4)
-    assert before * 2**-4 == pytest.approx(ceiling(40), rel=0.01)
+    assert before * 2**-4 == pytest.approx(P.ceiling(40), rel=0.01)
     assert after < 0.9 * before
 
 
@@ -96,13 +104,12 @@ def test_an_adaptive_optimiser_sends_where_the_gradient_is_steep(optimiser):
     steep = [7, 1500, 2999]
     local.parameters[0].grad = torch.full((30, 100), 1e-3)
     local.parameters[0].grad.view(-1)[steep] = 1
-    guide, optimizer = NoteSquares(local), optimiser(local.parameters)
+    guide, optimizer = NoteSquares(P, local), optimiser(local.parameters)
     guide.attach(optimizer, {p: at for at, p in enumerate(local.parameters)})
     optimizer.step()
-    guide.after_step(0)
     step = local.w[7].item()
     local.w[steep] *= 0.5  # By magnitude alone they would now come last.
-    update = sent(local)
+    update = sent(local, guide.finish())
     assert set(steep) < set(update.indices.tolist())
     assert 0.5 * abs(step) <= -update.values[0] <= 1.01 * abs(step)
 
@@ -110,12 +117,14 @@ def test_an_adaptive_optimiser_sends_where_the_gradient_is_steep(optimiser):
 def test_a_busy_group_weighs_less_and_untouched_ones_change_nothing():
     layout = local_round((4 * GROUP,), (3,), (100 * GROUP,)).layout
     sums = np.float32([1, 1, 1, 7] + [1, 1, 1, 7] + [0] * 97)
-    weights = spread(sums, layout)
+    weights = spread(sums, layout, P.quiet)
     assert weights[0] > 3 * weights[3]
     np.testing.assert_allclose(weights[4:8], weights[:4], rtol=1e-6)
     for scale in (1e-20, 1e30):
-        np.testing.assert_allclose(spread(sums * np.float32(scale), layout), weights, rtol=1e-5)
-    assert np.isfinite(spread(0 * sums, layout)).all()
+        np.testing.assert_allclose(
+            spread(sums * np.float32(scale), layout, P.quiet), weights, rtol=1e-5
+        )
+    assert np.isfinite(spread(0 * sums, layout, P.quiet)).all()
 
 
 def test_a_far_too_small_rate_still_learns(tmp_path):

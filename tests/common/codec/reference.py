@@ -86,7 +86,7 @@ def reference_decode(payload, size):
 
 def plain(entries):
     indices = None if entries.indices is None else entries.indices.tolist()
-    return indices, entries.values.view("uint32").tolist(), entries.slope
+    return indices, entries.values.view("uint32").tolist(), getattr(entries, "slope", None)
 
 
 def check_against_reference(payloads, size):

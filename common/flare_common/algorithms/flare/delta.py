@@ -8,37 +8,16 @@ import torch
 from numpy.typing import NDArray
 
 from flare_common import codec
-from flare_common.algorithms.aggregators import sum_sparse, total_weight
 from flare_common.algorithms.base import Aggregator, ServerRound, WeightedUpdate
-from flare_common.algorithms.flare.scales import entries_worth_sending, weight_scale
+from flare_common.algorithms.baselines import sum_sparse, total_weight
+from flare_common.algorithms.flare.parameters import Parameters
+from flare_common.codec.payload import Sloped
 from flare_common.model.entries import Indices, Values
 from flare_common.model.layout import Layout
 from flare_common.model.selection import GROUP, group_count, largest, members
 from flare_common.settings import TrainingSettings
 
-LONE_GAIN = 5.0
-DECAY = 0.98
 RESCALE_EVERY = 500
-FIRST_STRETCH = 3.0
-MOST_STRETCH = 16.0
-"""On a plateau the slope never turns, and a longer stride can saturate a model for good."""
-FASTEST_GROWTH = 3.5
-"""In a round. A slope says that the stride was short, but not by how much."""
-MOST_HALVINGS = 4
-
-
-def ceiling(round: int) -> float:
-    """The longest stride: long while the model is rough, and never less than 0.02."""
-    return 0.02 + 0.3 / (1 + round / 50)
-
-
-def overshoot(updates: int, candidates: int) -> float:
-    """How far below zero the slope is held, since the best stride goes a little too far.
-
-    One device's slope is mostly its own noise, the more so when the delta came from many. And each
-    entry that overshoots adds noise to the model, so a large delta may overshoot less.
-    """
-    return min(0.2 / math.sqrt(updates), 1.75 / math.sqrt(candidates))
 
 
 class CappedDelta(Aggregator):
@@ -49,30 +28,30 @@ class CappedDelta(Aggregator):
     round, so those that do take a longer stride, and one that then swings back is damped.
     """
 
-    def __init__(self, layout: Layout, settings: TrainingSettings) -> None:
+    def __init__(self, p: Parameters, layout: Layout, settings: TrainingSettings) -> None:
         super().__init__(layout, settings)
+        self.p = p
         self.residual = np.zeros(layout.size, dtype=np.float32)
         """Held over `scale`, so that decay touches one number."""
         self.maxima = np.zeros(group_count(layout.size), dtype=np.float32)
         self.swings = np.zeros(layout.size, dtype=np.int8)
         """The sign of each coordinate's last move, times one more than its halvings."""
-        self.stretch = np.array([FIRST_STRETCH])
-        """The stride over the mean magnitude of the entries sent."""
+        self.stretch = np.array([p.first_stretch])
         self.state = {
             name: getattr(self, name) for name in ("residual", "maxima", "swings", "stretch")
         }
 
     def aggregate(self, updates: Sequence[WeightedUpdate], server: ServerRound) -> bytes:
-        scale = self._decay(server.k)
+        p, scale = self.p, self._decay(server.k)
         sums, total = sum_sparse(updates), total_weight(updates)
-        gain = np.minimum(LONE_GAIN, total / sums.senders) * 0.5 ** self._halvings(sums.indices)
+        gain = np.minimum(p.lone_gain, total / sums.senders) * 0.5 ** self._halvings(sums.indices)
         self._add(sums.indices, sums.values / total * gain / scale)
 
         size, budget = self.layout.size, self.settings.downlink
         assert budget is not None
-        count = entries_worth_sending(size, budget, multiple=2)
+        count = p.entries_worth_sending(size, budget, p.delta_multiple)
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
-        longest = ceiling(server.k) * weight_scale(server.g)
+        longest = p.ceiling(server.k) * p.weight_scale(server.g)
         stretch = self._stretch_for(updates, server.k, count)
         delta, sent = codec.encode_signs(
             indices, values, size, budget, lambda mean: min(stretch * mean * scale, longest)
@@ -87,19 +66,22 @@ class CappedDelta(Aggregator):
 
     def _stretch_for(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
         """Longer if the devices find that the last delta fell short, and shorter if not."""
-        slopes = [(u.entries.slope, u.weight) for u in updates if u.entries.slope is not None]
-        stretch = float(self.stretch[0])
+        p, stretch = self.p, float(self.stretch[0])
+        slopes = [(u.entries.slope, u.weight) for u in updates if isinstance(u.entries, Sloped)]
         if slopes:
             values, weights = zip(*slopes, strict=True)
-            error = np.average(values, weights=weights) + overshoot(len(updates), count)
-            stretch *= min(math.exp(max(0.3, 3 / math.sqrt(round)) * error), FASTEST_GROWTH)
-        return min(max(stretch, 1.0), MOST_STRETCH)
+            # The best stride goes a little too far.
+            over = p.fleet_overshoot / math.sqrt(len(updates)), p.entry_overshoot / math.sqrt(count)
+            error = np.average(values, weights=weights) + min(over)
+            response = max(p.least_response, p.first_response / math.sqrt(round))
+            stretch *= min(math.exp(response * error), p.fastest_growth)
+        return min(max(stretch, 1.0), p.most_stretch)
 
     def _decay(self, round: int) -> float:
         if not (since := round % RESCALE_EVERY):
             for values in (self.residual, self.maxima):
-                values *= DECAY**RESCALE_EVERY
-        return DECAY**since
+                values *= self.p.server_decay**RESCALE_EVERY
+        return self.p.server_decay**since
 
     def _halvings(self, indices: Indices) -> NDArray[np.int8]:
         halvings: NDArray[np.int8] = np.maximum(np.abs(self.swings[indices]) - 1, 0)
@@ -108,7 +90,7 @@ class CappedDelta(Aggregator):
     def _note_swings(self, indices: Indices, signs: Values) -> None:
         """Halve the gain where a move turns, and double it where it goes on."""
         agreement = np.sign(self.swings[indices]) * signs
-        halvings = np.clip(self._halvings(indices) - agreement, 0, MOST_HALVINGS)
+        halvings = np.clip(self._halvings(indices) - agreement, 0, self.p.most_halvings)
         self.swings[indices] = signs * (halvings + 1)
 
     def _add(self, indices: Indices, values: NDArray[np.floating]) -> None:

@@ -1,45 +1,63 @@
-"""How `flare` guides local training. See docs/reference/algorithms.md."""
+"""How `flare` guides local training. docs/algorithm.md says what each part adds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from flare_common.algorithms.base import Guide, LocalRound, stored_values
-from flare_common.algorithms.flare.scales import weight_scale
-
-DECAY = 0.995
-PULL = 0.2
-LONGEST_STEP = 0.2
-SECOND_MOMENTS = {"exp_avg_sq", "square_avg", "sum"}
-"""Their names in the state of torch's Adam family, of RMSprop and of Adagrad."""
+from flare_common.algorithms.base import Guide, LocalRound, Notes, stored_values
+from flare_common.algorithms.flare.parameters import Parameters
+from flare_common.model.torch_internals import SECOND_MOMENTS, adam_state
 
 
-class Pull(Guide):
+class FlareGuide(Guide):
+    """A guide that knows the algorithm's parameters, and the round's optimisers."""
+
+    def __init__(self, p: Parameters, local: LocalRound) -> None:
+        super().__init__(local)
+        self.p = p
+        self.optimizers: dict[Optimizer, Mapping[Tensor, int]] = {}
+
+    def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
+        self.optimizers[optimizer] = tensors
+
+    def states(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """What the optimisers hold for each tensor, with its place in the layout."""
+        for optimizer, tensors in self.optimizers.items():
+            yield from ((tensors[p], held) for p, held in optimizer.state.items() if p in tensors)
+
+
+class Pull(FlareGuide):
     """After the first step, moves w a share of the way to `g + a`.
 
     Training then corrects the residual where it has gone stale. The move itself is taken out of
     the round's change. It acts beside the optimiser, so the loss's scale does not matter.
     """
 
+    lent = 0.0
+
     def after_step(self, step: int) -> None:
         local = self.local
         if step == 0 and local.settings.pull_steps:
-            local.lent = PULL * DECAY ** (local.rounds_since - 1)
-            local.w.add_(local.a, alpha=local.lent)
+            self.lent = self.p.pull * self.p.device_decay ** (local.rounds_since - 1)
+            local.w.add_(local.a, alpha=self.lent)
+
+    def finish(self) -> Notes:
+        return {"lent": self.lent}
 
 
-class StepLimit(Guide):
-    """Clips rate times gradient, which is the same for any scale of the loss."""
+class StepLimit(FlareGuide):
+    """Bounds rate times gradient, which is the same for any scale of the loss."""
 
-    def __init__(self, local: LocalRound) -> None:
-        super().__init__(local)
+    def __init__(self, p: Parameters, local: LocalRound) -> None:
+        super().__init__(p, local)
         self.groups: dict[int, dict[str, float]] = {}
-        self.limit = LONGEST_STEP * weight_scale(local.g)
+        self.limit = p.longest_step * p.weight_scale(local.g)
 
     def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
         for group in optimizer.param_groups:
@@ -50,8 +68,9 @@ class StepLimit(Guide):
         gradients = {at: p.grad for at, p in enumerate(local.parameters) if p.grad is not None}
         if not gradients:
             return
+        flat = (stored_values(gradient).reshape(-1) for gradient in gradients.values())
         squares = np.zeros(len(local.parameters))
-        squares[[*gradients]] = torch.stack([*map(_square_sum, gradients.values())]).tolist()
+        squares[[*gradients]] = torch.stack([values.dot(values) for values in flat]).tolist()
         rates = {at: float(group.get("lr") or 0) for at, group in self.groups.items()}
         length = math.sqrt(sum(squares[at] * rate**2 for at, rate in rates.items()))
         if self.limit < length < math.inf:  # If it is not finite, the weights are about to show it.
@@ -59,85 +78,65 @@ class StepLimit(Guide):
                 gradient.mul_(self.limit / length)
 
 
-def _square_sum(gradient: Tensor) -> Tensor:
-    flat = stored_values(gradient).reshape(-1)
-    return flat.dot(flat)
-
-
-class WarmAdam(Guide):
+class WarmAdam(FlareGuide):
     """Keeps Adam's second moment from round to round, and starts its first moment afresh.
 
     A new Adam moves every weight by about the rate, which leaves no largest entries to send.
     """
 
-    def __init__(self, local: LocalRound) -> None:
-        super().__init__(local)
-        self.adams: list[tuple[Optimizer, Mapping[Tensor, int], list[float]]] = []
-
     def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
         if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
             return
+        super().attach(optimizer, tensors)
         memory = self.local.memory
-        self.adams.append((optimizer, tensors, [g["betas"][0] for g in optimizer.param_groups]))
         for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                name = f"adam.{tensors.get(parameter)}"
-                if name not in memory or optimizer.state.get(parameter) or group["amsgrad"]:
-                    continue
-                step = memory[f"{name}.step"].view(())
-                optimizer.state[parameter] = {
-                    "step": step.to(parameter.device if group["fused"] else "cpu"),
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": memory[name].view(parameter.shape).to(parameter),
-                }
+            for p in group["params"]:
+                name = f"adam.{tensors.get(p)}"
+                if name in memory and not optimizer.state.get(p) and not group["amsgrad"]:
+                    optimizer.state[p] = adam_state(p, group, memory[f"{name}.step"], memory[name])
 
     def before_step(self, step: int) -> None:
         # With the old step count Adam no longer corrects the first moment's bias. This β does.
-        for optimizer, _, betas in self.adams:
-            for group, beta in zip(optimizer.param_groups, betas, strict=True):
-                group["betas"] = (1 - (1 - beta) / (1 - beta ** (step + 1)), group["betas"][1])
+        self.betas = [(g, g["betas"]) for adam in self.optimizers for g in adam.param_groups]
+        for group, (first, second) in self.betas:
+            group["betas"] = (1 - (1 - first) / (1 - first ** (step + 1)), second)
 
     def after_step(self, step: int) -> None:
-        for optimizer, tensors, betas in self.adams:
-            for group, beta in zip(optimizer.param_groups, betas, strict=True):
-                group["betas"] = (beta, group["betas"][1])
-            for parameter, at in tensors.items():
-                if state := optimizer.state.get(parameter):
-                    self.local.memory[f"adam.{at}"] = state["exp_avg_sq"].reshape(-1)
-                    self.local.memory[f"adam.{at}.step"] = state["step"].view(1)
+        for group, betas in self.betas:
+            group["betas"] = betas
+
+    def finish(self) -> Notes:
+        for at, state in self.states():
+            if state:
+                self.local.memory[f"adam.{at}"] = state["exp_avg_sq"].reshape(-1)
+                self.local.memory[f"adam.{at}.step"] = state["step"].view(1)
+        return {}
 
 
-class NoteSquares(Guide):
-    """Hands the compressor the second moments of an adaptive optimiser."""
+class NoteSquares(FlareGuide):
+    """Notes an adaptive optimiser's mean square gradients, flat, by place in the layout."""
 
-    def __init__(self, local: LocalRound) -> None:
-        super().__init__(local)
-        self.optimizers: list[tuple[Optimizer, Mapping[Tensor, int]]] = []
-
-    def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
-        self.optimizers.append((optimizer, tensors))
-
-    def after_step(self, step: int) -> None:
-        for optimizer, tensors in self.optimizers:
-            for parameter, state in optimizer.state.items():
-                for name in SECOND_MOMENTS & state.keys():
-                    if parameter in tensors and state[name].shape == parameter.shape:
-                        self.local.squares[tensors[parameter]] = state[name].reshape(-1)
+    def finish(self) -> Notes:
+        squares = {
+            at: state[name].reshape(-1)
+            for at, state in self.states()
+            for name in SECOND_MOMENTS & state.keys()
+            if state[name].shape == self.local.parameters[at].shape
+        }
+        return {"squares": squares}
 
 
-class Slope(Guide):
+class Slope(FlareGuide):
     """Measures whether the last delta fell short or went too far, for the server's stride.
 
     Over the coordinates that it moved, this is the gradient's sum against the move over the sum of
     the gradient's magnitudes.
     """
 
-    def __init__(self, local: LocalRound) -> None:
-        super().__init__(local)
-        self.fall = self.total = 0.0
+    fall = total = 0.0
 
     def before_step(self, step: int) -> None:
-        local, moved = self.local, self.local.moved
+        local, moved = self.local, self.local.last_delta
         if step or not moved or moved.indices is None:
             return
         cuts, parts = np.searchsorted(moved.indices, local.layout.ends).tolist(), []
@@ -150,4 +149,6 @@ class Slope(Guide):
             along = torch.cat(parts).double()
             self.fall -= float(along.sum())
             self.total += float(along.abs().sum())
-        local.slope = self.fall / self.total if 0 < self.total < math.inf else None
+
+    def finish(self) -> Notes:
+        return {"slope": self.fall / self.total} if 0 < self.total < math.inf else {}

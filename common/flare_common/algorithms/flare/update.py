@@ -6,55 +6,54 @@ import numpy as np
 import torch
 
 from flare_common import codec
-from flare_common.algorithms.base import LocalRound
-from flare_common.algorithms.compressors import ErrorCorrection
-from flare_common.algorithms.flare.guides import DECAY
-from flare_common.algorithms.flare.scales import entries_worth_sending, sample
-from flare_common.model.entries import Entries, Indices, Values
+from flare_common.algorithms.base import Candidates, LocalRound, Notes
+from flare_common.algorithms.baselines import ErrorCorrection, add
+from flare_common.algorithms.flare.parameters import Parameters
+from flare_common.model import selection
+from flare_common.model.entries import Values
 from flare_common.model.layout import Layout
-from flare_common.model.selection import (
-    GROUP,
-    add_difference,
-    chunks,
-    group_count,
-    group_maxima,
-    largest,
-)
+from flare_common.model.selection import GROUP, add_difference, chunks
+from flare_common.settings import TrainingSettings
 
 FLUSH_EVERY = 64
 NEGLIGIBLE = 1e-30
-QUIET = 0.3
-"""A group weighs at most 1 over this."""
 
 
 class SignsInBudget(ErrorCorrection):
     """The whole model's weightiest entries that fit the uplink, as signs with one magnitude."""
 
-    decay = DECAY
+    def __init__(self, p: Parameters, layout: Layout, settings: TrainingSettings) -> None:
+        super().__init__(layout, settings)
+        self.p, self.decay = p, p.device_decay
 
     @property
     def limit(self) -> int:
         assert self.settings.uplink is not None
         return self.settings.uplink
 
-    def accumulate_and_select(self, local: LocalRound, keep: float) -> tuple[bytes, Entries]:
+    def accumulate(self, local: LocalRound, notes: Notes) -> Candidates:
         if local.k % FLUSH_EVERY < local.rounds_since:
             # Decay ends in subnormal numbers, which some processors are very slow with.
             for chunk in chunks(local.a):
                 local.a[chunk] = local.a[chunk].hardshrink(NEGLIGIBLE)
-        size = self.layout.size
-        count = entries_worth_sending(size, self.limit)
-        if local.squares:
-            add_difference(local.a, keep, local.w, local.g)
-            ranked = steepest(local, count)
-        else:
-            sums = local.w.new_empty(group_count(size))
-            maxima = add_difference(local.a, keep, local.w, local.g, sums)
-            ranked = largest(local.a, maxima, count, spread(sums.cpu().numpy(), self.layout))
-        return codec.encode_signs(*ranked, size, self.limit, slope=local.slope)
+        if (squares := notes.get("squares")) or not self.p.spread:
+            plain = super().accumulate(local, notes)
+            return steepest(self.p, local, squares) if squares else plain
+        sums = local.w.new_empty(selection.group_count(self.layout.size))
+        maxima = add_difference(local.a, self.kept(local, notes), local.w, local.g, sums)
+        return Candidates(local.a, maxima, spread(sums.cpu().numpy(), self.layout, self.p.quiet))
+
+    def sparsify(self, local: LocalRound, candidates: Candidates, notes: Notes) -> bytes:
+        size, (merits, maxima, weights) = self.layout.size, candidates
+        count = self.p.entries_worth_sending(size, self.limit)
+        best, _ = selection.largest(merits, maxima, count, weights)
+        a = local.a[torch.from_numpy(best).to(local.a.device)].cpu().numpy()
+        payload, sent = codec.encode_signs(best, a, size, self.limit, slope=notes.get("slope"))
+        add(local.a, sent, -1)
+        return payload
 
 
-def spread(sums: Values, layout: Layout) -> Values:
+def spread(sums: Values, layout: Layout, quiet: float) -> Values:
     """A weight for each group: about 1 over its sum of magnitudes, relative to its tensor's usual.
 
     Neighbours mostly feed one unit, so they do the same thing. Without this the budget goes to a
@@ -68,22 +67,21 @@ def spread(sums: Values, layout: Layout) -> Values:
     # Groups that training has never touched, as in an embedding, say nothing of what is usual.
     touched = np.add.reduceat(sums > 0, starts, dtype=np.float32)
     usual = np.add.reduceat(squares, starts) / np.maximum(touched, 1) + NEGLIGIBLE
-    return np.asarray(1 / np.sqrt(squares / np.repeat(usual, counts) + QUIET**2), np.float32)
+    return np.asarray(1 / np.sqrt(squares / np.repeat(usual, counts) + quiet**2), np.float32)
 
 
-def steepest(local: LocalRound, count: int) -> tuple[Indices, Values]:
+def steepest(p: Parameters, local: LocalRound, moments: dict[int, torch.Tensor]) -> Candidates:
     """Ranks by `|a|` times the root of the gradient's RMS.
 
     An adaptive optimiser moves a weight that hardly matters as far as one that does.
     """
     merits = local.w
-    usual = median(float(sample(squares).mean()) for squares in local.squares.values()) ** 0.25
+    usual = median(float(p.sample(squares).mean()) for squares in moments.values()) ** 0.25
     for at, span in enumerate(local.layout.spans):
         a, merit = local.a[span], merits[span]
-        if (squares := local.squares.get(at)) is None:
+        if (squares := moments.get(at)) is None:
             torch.mul(a, usual, out=merit)
             continue
         for chunk in chunks(a):
             merit[chunk].copy_(squares[chunk]).sqrt_().sqrt_().mul_(a[chunk])
-    indices, _ = largest(merits, group_maxima(merits), count)
-    return indices, local.a[torch.from_numpy(indices).to(local.a.device)].cpu().numpy()
+    return Candidates(merits, selection.group_maxima(merits))

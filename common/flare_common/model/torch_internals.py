@@ -1,9 +1,23 @@
-"""The default optimiser."""
+"""All that we use of torch which it does not promise. A test says when any of it moves."""
 
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
+Norm = nn.modules.batchnorm._NormBase
+SECOND_MOMENTS = {"exp_avg_sq", "square_avg", "sum"}  # Of Adam's family, RMSprop and Adagrad.
+EXTRA_STATE = "_extra_state"
+
+
+def is_persistent(owner: nn.Module, name: str) -> bool:
+    return name not in owner._non_persistent_buffers_set
+
+
+def adam_state(p: Tensor, group: dict[str, Any], step: Tensor, squares: Tensor) -> dict[str, Any]:
+    step, squares = step.view(()).to(p.device if group["fused"] else "cpu"), squares.view(p.shape)
+    return {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": squares.to(p)}
 
 
 class PlainSGD(Optimizer):

@@ -1,0 +1,25 @@
+"""A round of FLARE (Greidi and Cohen, arXiv 2312.13795), of which a device takes three steps."""
+
+from flare_client.rounds.residual import Update
+from flare_client.training.learner import DivergedError, Learner
+from flare_common.algorithms.base import Algorithm, Compressor, LocalRound
+from flare_common.algorithms.baselines import Clip
+
+
+def local_round(
+    local: LocalRound, learner: Learner, algorithm: Algorithm, compressor: Compressor
+) -> Update:
+    """Every algorithm runs this, with its own guides and compressor. If it raises, `a` is whole."""
+    # 1. Local optimisation: from w = g, take E steps, pulled towards g + a.
+    learner.weights.load(local.g)
+    guides = [make(local) for make in (*algorithm.guides, Clip)]
+    trained = learner.train(local.k, local.settings, guides)
+    if not local.w.sum().float().isfinite():
+        raise DivergedError("the weights are no longer finite")
+    notes = {name: note for guide in guides for name, note in guide.finish().items()}
+    # 2. Error accumulation: a += w − g.
+    candidates = compressor.accumulate(local, notes)
+    # 3. Sparsification: send the top entries of a, and take them out of it.
+    payload = compressor.sparsify(local, candidates, notes)
+    # 4. Aggregation, g += the mean of the updates, is the server's: `algorithm.aggregator`.
+    return Update(local.k, payload, trained.examples, trained.loss, trained.metrics)
