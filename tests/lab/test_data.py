@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from flare_client.training import data as fresh_data
+from flare_client.training import learner as fresh_data
 from flare_common import Site
 from flare_common.errors import FlareError
 from rigs import tiny_task

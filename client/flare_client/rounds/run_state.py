@@ -17,6 +17,7 @@ from flare_common.model.layout import Role
 from flare_common.model.replica import Replica
 from flare_common.protocol.brief import read_buffers, settings_for, write_buffers
 from flare_common.protocol.wire import round_pb2 as wire
+from flare_common.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
 
