@@ -7,7 +7,7 @@ WIRE := common/flare_common/protocol/wire
 # Without cached bytecode, every process that imports torch starts seconds later.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-flower test-examples test-browser lint proto testbed bench peers
+.PHONY: demo test test-flower test-examples test-browser lint docs proto testbed bench peers
 
 demo: $(READY)
 	$(BIN)/flare-lab demo
@@ -52,6 +52,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/uv pip install -q -p .venv -c constraints.txt --group docs
+	$(BIN)/mkdocs build
 
 proto: $(READY)
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(WIRE) --pyi_out=$(WIRE) proto/*.proto
