@@ -1,4 +1,4 @@
-"""How `flare` guides local training. docs/algorithm.md says what each part adds."""
+"""How `flare` guides local training. See docs/reference/algorithms.md."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Every number in `flare`. docs/algorithm.md says what each part adds."""
+"""Every number in `flare`. See docs/reference/algorithms.md."""
 
 import math
 from dataclasses import dataclass
