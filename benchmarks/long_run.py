@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from flare_common.settings import Settings
 from flare_common.task import load_task
 from flare_lab.simulation import simulate
-from flare_server.storage.run import open_run
+from flare_server.storage.opening import open_run
 from rigs.deployment import TINY_TASK
 
 

@@ -29,10 +29,11 @@ from flare_common.storage.files import flush
 from flare_common.task import load_task
 from flare_server.fleet.register import Fleet
 from flare_server.gateway.gateway import Gateway
-from flare_server.rounds.answers import Answers, Poll
+from flare_server.rounds.poll import Poll, Polls
+from flare_server.rounds.reporting import Reporter
 from flare_server.rounds.scoring import Scorer
 from flare_server.serving import serve
-from flare_server.storage.run import open_run
+from flare_server.storage.opening import open_run
 from rigs.deployment import BIN, Deployment, wait_until
 
 TEST_EXAMPLES = {"cnn": 10_000, "fc": 2_000}
@@ -103,7 +104,7 @@ def export(fleet):
 
 
 def evaluation(run):
-    scorer, model = Scorer(run), run.weights.model.eval()
+    scorer, model = Scorer(run), run.model.weights.model.eval()
     images, labels = run.task.test_data(run.site).tensors
     with torch.no_grad():
         model(images[:BARE_BATCH])  # The first pass pays for what torch sets up.
@@ -115,26 +116,27 @@ def evaluation(run):
                 torch.nn.functional.cross_entropy(logits, truth).item()
                 (logits.argmax(1) == truth).sum().item()
     with timed(f"evaluating {len(labels):,} examples"):
-        metrics = scorer.metrics([])
+        metrics = scorer.metrics({})
     assert "accuracy" in metrics
     with timed("keeping the evaluated model"):
         run.keep_model(metrics)
 
 
 def go_on_without_the_device(run, rounds):
-    others = [run.device(f"other-{number}") for number in range(OTHER_DEVICES)]
+    others = [run.devices[f"other-{number}"] for number in range(OTHER_DEVICES)]
     payloads = updates(run.layout.size, rounds * OTHER_DEVICES, run.settings.uplink)
-    answers = Answers(run)
+    polls, reporter = Polls(run), Reporter(run, False, lambda record: None)
     for _ in range(rounds):
         # As late updates, so that the next round does not wait for these devices.
-        poll = Poll("train", 0, set(), limit=run.settings.uplink)
+        poll = Poll("train", 0, limit=run.settings.uplink)
         for device in others:
             update = wire.Update(payload=next(payloads), examples=600, loss=1)
-            answers.take(device, poll, wire.Reply(update=update), 1)
-        assert answers.sound_updates() == OTHER_DEVICES
-        figures = answers.take_traffic() | {"seconds": 0, "time": time.time()}
-        run.commit(answers.take_arrivals(), figures.copy)
-        run.report()
+            polls.take(device, poll, wire.Reply(update=update), 1)
+        polls.decode_arrivals()
+        assert len(polls.arrivals) == OTHER_DEVICES
+        figures = polls.take_traffic() | {"seconds": 0, "time": time.time()}
+        run.commit(polls.take_arrivals(), figures.copy)
+        reporter.report()
 
 
 def serve_one_round(run, gateway):
@@ -151,8 +153,7 @@ def catching_up(run, gateway, device):
     for missed, forgotten in ((0, False), (10, False), (1000, False), (10, True)):
         go_on_without_the_device(run, missed)
         if forgotten:  # As it does by itself, once the deltas outweigh the model.
-            with run.journal.transaction():
-                run.journal.forget(run.round, model_bytes=0)
+            run.journal.forget(run.round, model_bytes=0)
         before = spent(device)
         count = "more than the journal keeps" if forgotten else f"{missed:,}"
         with timed(f"a round, missed {count}") as remarks:

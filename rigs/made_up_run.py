@@ -6,7 +6,9 @@ import random
 from contextlib import closing
 
 from flare_common.settings import Settings
-from flare_server.storage.journal import DeviceRecord, Journal, journal_path
+from flare_server.storage.facts import Facts
+from flare_server.storage.journal import Journal, journal_path
+from flare_server.storage.roster import DeviceRecord
 
 BEGAN = 1_800_000_000.0
 WEIGHTS = 100_000
@@ -19,7 +21,7 @@ def record(round, **changes):
 
 
 def device(id, **changes):
-    usual = {"name": f"device-{id}", "state": "ready", "counted": 10, "updates": 10}
+    usual = {"name": f"device-{id}", "activity": "ready", "counted": 10, "updates": 10}
     usual |= {"last_contact": BEGAN + 19, "seconds": 0.5}
     return DeviceRecord(id, f"identity-{id}", **usual | changes)
 
@@ -33,9 +35,9 @@ def write_run(folder, records=(), devices=(), settings=None, **facts):
     journal_path(folder).parent.mkdir(parents=True, exist_ok=True)
     settings = Settings(**settings or {}).for_model(WEIGHTS, 4).model_dump(mode="json")
     usual = {"task": "made-up", "state": "running", "trained_weights": WEIGHTS}
-    with closing(Journal(journal_path(folder), durable=False)) as journal, journal.transaction():
-        journal.put_facts(usual | {"settings": settings} | facts)
-        journal.put_devices(devices)
+    with closing(Journal(journal_path(folder), durable=False)) as journal:
+        journal.facts = Facts(**usual | {"settings": settings} | facts)
+        journal.save(list(devices))
     append(folder, records)
     return folder
 
@@ -53,8 +55,8 @@ def write_large_run(folder, devices, rounds, now, eval_every=50):
 
     def member(id):
         trouble = {
-            7: {"state": "failed", "errors": 3, "note": "OSError: No space left on device"},
-            8: {"state": "offline", "last_contact": now - draw.uniform(100, 9000)},
+            7: {"outcome": "failing", "errors": 3, "note": "OSError: No space left on device"},
+            8: {"activity": "offline", "last_contact": now - draw.uniform(100, 9000)},
         }
         usual = {"counted": rounds, "updates": rounds, "last_contact": now}
         usual |= {"up_bytes": 120 * rounds, "down_bytes": 250 * rounds}

@@ -13,7 +13,7 @@ from flare_common.settings import Settings
 from flare_common.site import Site
 from flare_common.task import load_task
 from flare_server.rounds.coordinator import Coordinator
-from flare_server.storage.run import open_run
+from flare_server.storage.opening import open_run
 from flare_server.transport import Joined, Left, Received, Revoked
 from rigs.deployment import TINY_TASK, records
 

@@ -26,7 +26,7 @@ from flare_common.task import load_task
 from flare_lab.paper import results
 from flare_lab.paper.reproduction import choose
 from flare_lab.paper.results import Cases, mean_points
-from flare_lab.paper.trials import Curve, Trial, read_curve, run_trials
+from flare_lab.paper.trials import Outcome, Trial, read_outcome, run_trials
 from flare_server import flags
 
 HERE = Path(__file__).parent
@@ -79,12 +79,12 @@ def main(
         torch.set_num_threads(threads)
     overrides = read_assignments(assignments or [])
 
-    def measure(trials: Sequence[Trial]) -> list[Curve]:
+    def measure(trials: Sequence[Trial]) -> list[Outcome]:
         if not report:
             return run_trials(trials, folder, data, stop)
-        return [curve for trial in trials if (curve := read_curve(trial, folder)).finished]
+        return [outcome for trial in trials if (outcome := read_outcome(trial, folder)).finished]
 
-    curves = []
+    outcomes = []
     algorithms = choose("algorithm", algorithm or (), ALGORITHMS)
     for (name, chosen), method in product(choose("case", case or (), CASES).items(), algorithms):
         trial = partial(plan, name, method, overrides)
@@ -94,11 +94,11 @@ def main(
             grid = [{"lr": round(chosen.rate * f, 9), "tau": t} for f, t in pairs]
             tuned = best_of(grid, partial(trial, SEEDS[0]), measure)
         if tuned is not None:
-            curves += measure([trial(number, tuned) for number in dict.fromkeys(seed or SEEDS)])
-    if not curves:
+            outcomes += measure([trial(number, tuned) for number in dict.fromkeys(seed or SEEDS)])
+    if not outcomes:
         raise FlareError(f"{folder} holds no finished run with these settings.")
-    cases = results.by_case(curves)
-    results.write_data(curves, folder)
+    cases = results.by_case(outcomes)
+    results.write_data(outcomes, folder)
     results.plot_accuracy(cases, "up_bytes", "Accuracy against bytes", folder / "bytes.png")
     results.plot_accuracy(cases, "round", "Accuracy by round", folder / "rounds.png")
     (folder / "summary.md").write_text(text := summary(cases), encoding="utf-8")
@@ -118,12 +118,12 @@ def plan(
 def best_of(
     grid: Sequence[Mapping[str, float]],
     trial: Callable[[Mapping[str, float]], Trial],
-    measure: Callable[[Sequence[Trial]], list[Curve]],
+    measure: Callable[[Sequence[Trial]], list[Outcome]],
 ) -> Mapping[str, float] | None:
     ends = {
-        number: 0 if curve.diverged else curve.points[-1].accuracy
+        number: 0 if outcome.diverged else outcome.points[-1].accuracy
         for number, candidate in enumerate(grid)
-        for curve in measure([trial(candidate)])
+        for outcome in measure([trial(candidate)])
     }
     return grid[max(ends, key=ends.__getitem__)] if ends else None
 

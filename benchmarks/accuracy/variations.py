@@ -69,9 +69,11 @@ def scorer(folder, data, assignments):
         loss = trial.task.loss
         task = replace(trial.task, loss=lambda model, batch: loss_scale * loss(model, batch))
         trial = replace(trial, case=f"{case} {label}".strip(), task=task, devices=devices)
-        [curve] = run_trials([trial], folder, data, stop)
+        [outcome] = run_trials([trial], folder, data, stop)
         return (
-            "diverged" if curve.diverged else f"{fmean(p.accuracy for p in curve.points[-3:]):.3f}"
+            "diverged"
+            if outcome.diverged
+            else f"{fmean(p.accuracy for p in outcome.points[-3:]):.3f}"
         )
 
     return score

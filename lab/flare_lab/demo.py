@@ -1,6 +1,5 @@
 """A server and four device processes, enrolled and over TLS, on real digits."""
 
-import json
 import os
 import socket
 import subprocess
@@ -18,6 +17,7 @@ from flare_lab.digits import HELD_OUT, write_digits
 from flare_lab.relay import Relay
 from flare_server.fleet.register import Fleet
 from flare_server.storage.journal import Journal, journal_path
+from flare_server.storage.metrics_file import MetricsFile
 
 DEVICES = 4
 STOP_GRACE = 5.0
@@ -57,9 +57,9 @@ def run_demo(folder: Path | None, rounds: int, stop: threading.Event) -> None:
 
 
 def _summarise(folder: Path, moved: int, seconds: float) -> None:
-    last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+    last = MetricsFile(folder).records()[-1]
     with closing(Journal(journal_path(folder), read_only=True)) as journal:
-        dense = 2 * 4 * journal.facts()["trained_weights"] * DEVICES * last["round"]
+        dense = 2 * 4 * journal.facts.trained_weights * DEVICES * last["round"]
     print(
         f"\nAccuracy      {last['metrics']['accuracy']:.1%} on {HELD_OUT:,} held-out digits, "
         f"after {last['round']} rounds and {seconds:.0f} s\n"

@@ -22,8 +22,9 @@ from flare_common.settings import Settings, TrainingSettings
 from flare_common.site import Site
 from flare_common.task import Task
 from flare_server.serving import serve
-from flare_server.storage.journal import Record, journal_path
-from flare_server.storage.run import open_run
+from flare_server.storage.journal import journal_path
+from flare_server.storage.metrics_file import Record
+from flare_server.storage.opening import open_run
 from flare_server.transport import Event, Joined, Received
 
 ATTEMPTS = 3

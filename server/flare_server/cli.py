@@ -1,7 +1,6 @@
 """The flare-server command."""
 
 import json
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +14,6 @@ from flare_server import flags
 if TYPE_CHECKING:
     from flare_server.fleet.register import Fleet
 
-log = logging.getLogger(__name__)
 app = new_command("Train one model across a fleet of devices.")
 
 FleetFolder = Annotated[
@@ -74,24 +72,15 @@ def run_server(
     stop = stop_on_signals()
     loaded, settings = flags.task_and_settings(context.params)
     with importing():
-        from flare_server.gateway.gateway import Gateway
-        from flare_server.progress import watched
-        from flare_server.serving import serve
-        from flare_server.storage.run import open_run
+        from flare_server.gateway.gateway import dedicate_process
+        from flare_server.serving import ServerOptions, assembled
 
-    members = None if insecure else _open_fleet(fleet)
-    if members and certificate:
-        members.use_certificate(*certificate)
-    with (
-        open_run(folder, loaded, settings, data) as run,
-        Gateway(listen or flags.default_address(insecure), members) as gateway,
-        watched(folder, settings.rounds, status, status_names or (), tensorboard) as on_round,
-    ):
-        log.info("Listening on port %d.", gateway.port)
-        if serve(run, [gateway], stop, on_round):
-            log.info("The run is complete. Its model is %s.", folder / "model.safetensors")
-        else:
-            log.info("Stopped after round %d. The same command resumes.", run.round)
+    dedicate_process()
+    listen = listen or flags.default_address(insecure)
+    shown = status, status_names or (), tensorboard
+    options = ServerOptions(data, listen, fleet, insecure, certificate, *shown)
+    with assembled(folder, loaded, settings, options, stop) as server:
+        server.run_out()
 
 
 @app.command("status")

@@ -9,7 +9,7 @@ from flare_common.console.progress import Meter
 from flare_common.console.units import format_size
 from flare_server.status.tensorboard import tensorboard_log
 from flare_server.status.web import status_page
-from flare_server.storage.journal import Record
+from flare_server.storage.metrics_file import Record
 from flare_server.wording import count_of
 
 log = logging.getLogger(__name__)

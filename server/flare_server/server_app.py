@@ -9,6 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 from flare_common.errors import FlareError
 from flare_server.flags import default_address, task_and_settings
 from flare_server.flower.strategy import FlareStrategy
+from flare_server.gateway.gateway import dedicate_process
 
 app = ServerApp()
 
@@ -35,6 +36,7 @@ def main(grid: Grid, context: Context) -> None:
         flags | {"task": str(Path(str(given["task"])).expanduser()), "assignments": assignments}
     )
     listen = str(given.get("listen", default_address(insecure)))
+    dedicate_process()
     FlareStrategy(
         task,
         run=str(given["run"]),

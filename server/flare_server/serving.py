@@ -1,22 +1,141 @@
-"""Driving the coordinator with real transports and the real clock."""
+"""The one place where a server is assembled: a run, its transports and the real clock."""
 
+import logging
 import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+from flare_common.errors import TransientError
+from flare_common.settings import Settings
+from flare_common.task import Task
+from flare_server.fleet.register import Fleet
+from flare_server.gateway.gateway import Gateway
+from flare_server.progress import watched
 from flare_server.rounds.coordinator import Coordinator
+from flare_server.rounds.poll import Turn
+from flare_server.rounds.scoring import Evaluation
 from flare_server.status.liveness import marked_live
 from flare_server.status.page import write_report
-from flare_server.storage.journal import Record
+from flare_server.storage.metrics_file import Record
+from flare_server.storage.opening import open_run
 from flare_server.storage.run import Run
 from flare_server.transport import Event, Transport
 
+log = logging.getLogger(__name__)
+
 STOP_CHECK = 0.2
 SAVE_DEVICES_EVERY = 2.0
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """Where a server listens and what it shows. These are the flags of `flare-server run`."""
+
+    data: Path | None = None
+    listen: str | None = None
+    """With None there is no gateway."""
+    fleet: Path | None = None
+    insecure: bool = False
+    certificate: tuple[Path, Path] | None = None
+    status: str | None = None
+    status_names: Iterable[str] = ()
+    tensorboard: bool = False
+    wait: float = 0
+    """How long a predecessor may take to give up the folder, and the port."""
+
+
+class Server:
+    """Steps a coordinator with what its transports report, and has them send its frames."""
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        transports: Sequence[Transport],
+        stop: threading.Event | None = None,
+    ) -> None:
+        self.coordinator, self.run = coordinator, coordinator.run
+        self.stop = stop or threading.Event()
+        self.inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.routes: dict[int, Transport] = {}
+        self._save_at = 0.0
+        for transport in transports:
+            transport.limit_frames(coordinator.frame_limit)
+            transport.attach(partial(self._deliver, transport))
+
+    @property
+    def complete(self) -> bool:
+        return self.run.complete and not self.coordinator.reporter.behind
+
+    def next_turn(self) -> Turn | None:
+        """Serve until a steered coordinator pauses, or else until the run ends or is stopped."""
+        coordinator = self.coordinator
+        while not coordinator.done:
+            if self.stop.is_set():
+                coordinator.stop()
+            # What a strategy has just seen must not change before it takes effect.
+            events = [] if coordinator.turn else self.events(coordinator.wake_at - _clock())
+            self.send(coordinator.step(events))
+            if _clock() >= self._save_at:
+                self.run.save()
+                self._save_at = _clock() + SAVE_DEVICES_EVERY
+            if coordinator.turn:
+                return coordinator.turn
+        return None
+
+    def run_out(self) -> None:
+        self.coordinator.steered = False
+        self.next_turn()
+
+    def events(self, wait: float = 0) -> list[Event]:
+        with suppress(queue.Empty):
+            first = self.inbox.get(timeout=min(max(wait, 0), STOP_CHECK))
+            return [first, *(self.inbox.get() for _ in range(self.inbox.qsize()))]
+        return []
+
+    def send(self, frames: Iterable[tuple[int, bytes]]) -> None:
+        batches = defaultdict(list)
+        for node, frame in frames:
+            batches[self.routes[node]].append((node, frame))
+        for transport, batch in batches.items():
+            transport.send(batch)
+
+    def _deliver(self, transport: Transport, event: Event) -> None:
+        self.routes[event.node] = transport
+        self.inbox.put(event)
+
+
+@contextmanager
+def assembled(
+    folder: Path,
+    task: Task,
+    settings: Settings,
+    options: ServerOptions,
+    stop: threading.Event,
+    transports: Sequence[Transport] = (),
+    evaluation: Evaluation | None = None,
+) -> Iterator[Server]:
+    """Open the run, its gateway and its status page, for `flare-server run` or a strategy."""
+    with ExitStack() as stack:
+        run = stack.enter_context(open_run(folder, task, settings, options.data, wait=options.wait))
+        if options.listen:
+            transports = [_open_gateway(options.listen, options, stop, stack), *transports]
+        shown = options.status, options.status_names, options.tensorboard
+        on_round = stack.enter_context(watched(folder, settings.rounds, *shown))
+        coordinator = Coordinator(run, _clock, on_round, evaluation=evaluation)
+        with _serving(coordinator, transports, stop) as server:
+            yield server
+        if server.complete:
+            log.info("The run is complete. Its model is %s.", folder / "model.safetensors")
+        else:
+            log.info(
+                "Stopped after round %d. Start it again with this folder to resume.", run.round
+            )
 
 
 def serve(
@@ -27,60 +146,56 @@ def serve(
     *,
     attempts: int | None = None,
 ) -> bool:
-    """Run until the last round or until `stop` is set. Returns whether the run is complete.
+    """Run until the last round or until `stop` is set. Returns whether the run is complete."""
+    with _serving(
+        Coordinator(run, _clock, on_round, attempts=attempts), transports, stop
+    ) as server:
+        server.run_out()
+    return server.complete
 
-    However that ends, the run's folder gets its report.
-    """
-    # The gap after such a round is not running time.
-    run.save(resumed_after=sorted({*run.facts.get("resumed_after", ()), run.round}))
-    epoch = time.time() - time.monotonic()  # Dates that never jump while this process lives.
 
-    def clock() -> float:
-        return epoch + time.monotonic()
-
+@contextmanager
+def _serving(
+    coordinator: Coordinator, transports: Sequence[Transport], stop: threading.Event | None
+) -> Iterator[Server]:
+    """However it ends, the run's folder gets its report."""
+    run, facts = coordinator.run, coordinator.run.journal.facts
+    facts.resumed_after = sorted({*facts.resumed_after, run.round})
+    run.save()
     try:
         with marked_live(run.folder):
-            coordinator = Coordinator(run, clock, on_round, attempts=attempts)
-            _pump(coordinator, transports, stop or threading.Event(), clock)
-            complete = run.complete and run.reported
-            # The round that a stop cuts short is asked again, but its deltas are not sent again.
-            sent = coordinator.answers.take_traffic()["down_bytes"]
-            run.save(state="complete" if complete else "stopped", unreported_down_bytes=sent)
-            return complete
+            yield (server := Server(coordinator, transports, stop))
+            facts.state = "complete" if server.complete else "stopped"
+            facts.unreported_down_bytes = coordinator.poller.polls.take_traffic()["down_bytes"]
+            run.save()
     finally:
         write_report(run.folder)
 
 
-def _pump(
-    coordinator: Coordinator,
-    transports: Sequence[Transport],
-    stop: threading.Event,
-    clock: Callable[[], float],
-) -> None:
-    inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    routes: dict[int, Transport] = {}
+def _open_gateway(
+    listen: str, options: ServerOptions, stop: threading.Event, stack: ExitStack
+) -> Gateway:
+    fleet = None if options.insecure else Fleet(options.fleet)
+    if fleet and options.certificate:
+        fleet.use_certificate(*options.certificate)
+    give_up, said = time.monotonic() + options.wait, False
+    while True:
+        try:
+            gateway = stack.enter_context(Gateway(listen, fleet))
+        except TransientError as error:
+            if time.monotonic() >= give_up or stop.wait(0.5):
+                raise
+            if not said:
+                log.info("%s Waiting up to %d s for it.", error, options.wait)
+            said = True
+        else:
+            log.info("Listening on port %d.", gateway.port)
+            return gateway
 
-    def deliver(transport: Transport, event: Event) -> None:
-        routes[event.node] = transport
-        inbox.put(event)
 
-    for transport in transports:
-        transport.limit_frames(coordinator.frame_limit)
-        transport.attach(partial(deliver, transport))
-    save_at = 0.0
-    while not coordinator.done:
-        if stop.is_set():
-            coordinator.stop()
-        events = []
-        with suppress(queue.Empty):
-            wait = coordinator.wake_at - clock()
-            events.append(inbox.get(timeout=min(max(wait, 0), STOP_CHECK)))
-        events += [inbox.get() for _ in range(inbox.qsize())]
-        batches = defaultdict(list)
-        for node, frame in coordinator.step(events):
-            batches[routes[node]].append((node, frame))
-        for transport, frames in batches.items():
-            transport.send(frames)
-        if clock() >= save_at:
-            coordinator.run.save()
-            save_at = clock() + SAVE_DEVICES_EVERY
+_EPOCH = time.time() - time.monotonic()
+
+
+def _clock() -> float:
+    """Dates that never jump while this process lives."""
+    return _EPOCH + time.monotonic()

@@ -62,7 +62,7 @@ class Outcome:
         return {device.name: device for device in self._read(Journal.devices)}
 
     def facts(self):
-        return self._read(Journal.facts)
+        return self._read(lambda journal: journal.facts)
 
     def _read(self, what):
         journal = Journal(journal_path(self.folder))

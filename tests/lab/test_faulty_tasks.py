@@ -13,7 +13,7 @@ from flare_common import Site
 from flare_common.errors import FlareError
 from flare_common.settings import Settings
 from flare_common.storage.tensor_file import TensorFile
-from flare_server.storage.run import open_run
+from flare_server.storage.opening import open_run
 from rigs import tiny_task
 from rigs.tiny_task import points
 from tests.lab.small_runs import Outcome, rehearse, task_with
@@ -119,7 +119,7 @@ def assert_stops_with_a_good_model(task, folder, **settings):
     with pytest.raises(FlareError, match=r"diverged in round \d+: .* --set lr="):
         rehearse(task, folder, rounds=60, eval_every=2, **settings)
     outcome, batch = Outcome(task, folder), task.test_data(Site()).tensors
-    assert outcome.facts()["state"] == "diverged"
+    assert outcome.facts().state == "diverged"
     assert task.loss(outcome.model(), batch) <= task.loss(outcome.first_model(), batch) * 1.001
 
 

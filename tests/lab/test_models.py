@@ -178,7 +178,7 @@ def test_a_tied_weight_is_counted_and_updated_once(tmp_path):
     expected = outcome.first_model()
     task.loss(expected, data.tensors).backward()
     task.optimizer(expected, Site()).step()
-    assert outcome.facts()["trained_weights"] == 400 + 20 + 20 + 63
+    assert outcome.facts().trained_weights == 400 + 20 + 20 + 63
     torch.testing.assert_close(outcome.model().state_dict(), expected.state_dict())
 
 
@@ -216,7 +216,7 @@ def test_adapters_train_inside_a_frozen_model(tmp_path):
 
     outcome = rehearse(task_with(model=adapted), tmp_path)
     assert outcome.metrics["accuracy"] > 0.9
-    assert outcome.facts()["trained_weights"] == 80 + 12
+    assert outcome.facts().trained_weights == 80 + 12
     assert outcome.model().base.weight.equal(outcome.first_model().base.weight)
 
 

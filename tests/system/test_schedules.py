@@ -16,18 +16,19 @@ from torch import nn
 
 from flare_client.rounds.device import Device
 from flare_client.rounds.store import Store
+from flare_client.training.learner import Trained
 from flare_common import algorithms
 from flare_common.algorithms.base import Algorithm, WeightedUpdate
-from flare_common.algorithms.baselines import Mean, TopPerTensor
+from flare_common.algorithms.baselines import ErrorCorrection, Mean
 from flare_common.model.weights import Weights
 from flare_common.settings import Settings
 from flare_common.task import Task
-from flare_server.aggregation import global_model
 from flare_server.rounds.coordinator import Coordinator
-from flare_server.storage.checkpoints import Snapshots
+from flare_server.storage import checkpoints
+from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.journal import Journal
 from flare_server.storage.metrics_file import MetricsFile
-from flare_server.storage.run import open_run
+from flare_server.storage.opening import open_run
 from flare_server.transport import Joined, Left, Received
 from rigs.deployment import records
 
@@ -37,7 +38,7 @@ CRASH_POINTS = [
     (Journal, "put_record"),
     (Journal, "forget"),
     (MetricsFile, "append"),
-    (Snapshots, "save"),
+    (Checkpoints, "save"),
     (Weights, "export"),
 ]
 
@@ -68,7 +69,7 @@ class Marker:
             self.world.made.append((self.node, value))
             self.world.unsaved[self.node].add(coordinate)
             self.weights.flat[coordinate] += value
-        return 1.0, 1
+        return Trained(1.0, 1, {})
 
 
 class WatchedStore(Store):
@@ -108,9 +109,9 @@ class World:
             self.run = self.stack.enter_context(
                 open_run(self.folder / "run", task, settings, durable=False)
             )
+            self.server = Coordinator(self.run, lambda: self.now, tickets=self.random)
         except Crash:
             return self.start_server(rounds, min_devices)
-        self.server = Coordinator(self.run, lambda: self.now, tickets=self.random)
         self.linked.clear()
 
     def tell_server(self, *events):
@@ -137,7 +138,7 @@ class World:
             self.devices[node].save()
         else:
             self.may_be_lost |= self.unsaved[node]
-            if global_model.SNAPSHOT_ROUNDS < ROUNDS:  # The journal may no longer tell.
+            if checkpoints.EVERY_ROUNDS < ROUNDS:  # The journal may no longer tell.
                 self.may_be_lost |= self.work_of(node)
         self.devices[node] = self.new_device(node)
         self.linked.discard(node)
@@ -192,7 +193,10 @@ class World:
         total = model.clone()
         for device, record in zip(self.devices, map(self.run.devices.get, "012"), strict=True):
             assert device.run.replica.values.equal(model)
-            residual, compressor = device.run.residual, self.run.compressor
+            residual, compressor = (
+                device.run.residual,
+                ErrorCorrection(self.run.layout, self.run.settings),
+            )
             # The verdict that the device would hear in a next round.
             assert residual.hear(record.counted)
             residual.take_back(compressor)
@@ -206,7 +210,7 @@ class World:
 @pytest.mark.parametrize("first_seed", range(0, 1000, 100))
 def test_no_work_counts_twice_or_vanishes(first_seed, tmp_path, monkeypatch):
     tally = Counter()
-    monkeypatch.setitem(algorithms.BUILT_IN, "sum", Algorithm(TopPerTensor, Sum))
+    monkeypatch.setitem(algorithms.BUILT_IN, "sum", Algorithm(ErrorCorrection, Sum))
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
     def crashing(method):
@@ -223,7 +227,7 @@ def test_no_work_counts_twice_or_vanishes(first_seed, tmp_path, monkeypatch):
     for owner, name in CRASH_POINTS:
         monkeypatch.setattr(owner, name, crashing(getattr(owner, name)))
     for seed in range(first_seed, first_seed + 100):
-        monkeypatch.setattr(global_model, "SNAPSHOT_ROUNDS", 2 if seed % 3 == 0 else 1000)
+        monkeypatch.setattr(checkpoints, "EVERY_ROUNDS", 2 if seed % 3 == 0 else 1000)
         world = World(tmp_path / str(seed), seed, tally)
         try:
             world.start_server()

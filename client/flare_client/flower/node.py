@@ -18,7 +18,7 @@ from flare_client.rounds.store import Store
 from flare_client.training.learner import Learner
 from flare_common.console.command import log_to_terminal
 from flare_common.errors import FlareError
-from flare_common.flower.frames import RECORD, content_with
+from flare_common.flower.frames import RECORD, reply_to
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
@@ -59,7 +59,7 @@ def answer_as_node(
             export=Path(str(config["flare-export"])) if "flare-export" in config else None,
             save_every=0,
         )
-        return Message(content_with(device.answer(frame).frame), reply_to=message)
+        return reply_to(message, device.answer(frame).frame)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ SPARSE_ALGORITHMS = EVERY_ALGORITHM[:3]
 
 @dataclass(frozen=True)
 class Case:
+    """One variation of an experiment."""
+
     settings: Values = field(default_factory=dict)
     presence: float = 1.0
 

@@ -43,10 +43,10 @@ def run_experiment(
     [(name, experiment)] = choose("experiment", [name], EXPERIMENTS).items()
     folder = folder or Path("runs", f"paper-{name}-small" if small else f"paper-{name}")
     trials = plan(experiment, small, cases, algorithms, seeds, overrides)
-    curves = run_trials(trials, folder, data, stop)
+    outcomes = run_trials(trials, folder, data, stop)
 
-    compared, title = results.by_case(curves), f"{name}, scaled down" if small else name
-    results.write_data(curves, folder)
+    compared, title = results.by_case(outcomes), f"{name}, scaled down" if small else name
+    results.write_data(outcomes, folder)
     results.plot_accuracy(compared, "round", title, folder / "accuracy.png")
     groups = [group for case in compared.values() for group in case.values()]
     summary = results.markdown([results.summary_row(group) for group in groups])

@@ -16,30 +16,30 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 
 from flare_common.algorithms import BUILT_IN
 from flare_common.console.units import format_size
-from flare_lab.paper.trials import Curve, Point
+from flare_lab.paper.trials import Evaluated, Outcome
 
 FORMAT = 1
 PANELS_IN_A_ROW = 3
 AXIS_LABELS = {"round": "round", "up_bytes": "bytes sent by one device"}
 
-Cases = dict[str, dict[str, list[Curve]]]
-"""By case, then by algorithm, the curve of each seed."""
+Cases = dict[str, dict[str, list[Outcome]]]
+"""By case, then by algorithm, the outcome of each seed."""
 
 
-def by_case(curves: Iterable[Curve]) -> Cases:
+def by_case(outcomes: Iterable[Outcome]) -> Cases:
     cases: Cases = defaultdict(dict)
-    for curve in curves:
-        cases[curve.trial.case].setdefault(curve.trial.algorithm, []).append(curve)
+    for outcome in outcomes:
+        cases[outcome.trial.case].setdefault(outcome.trial.algorithm, []).append(outcome)
     return dict(cases)
 
 
-def mean_points(seeds: Sequence[Curve]) -> list[Point]:
+def mean_points(seeds: Sequence[Outcome]) -> list[Evaluated]:
     """The mean over the seeds, at the rounds that all of them evaluated."""
     by_round = defaultdict(list)
-    for point in (point for curve in seeds for point in curve.points):
+    for point in (point for outcome in seeds for point in outcome.points):
         by_round[point.round].append(point)
     return [
-        Point(
+        Evaluated(
             round,
             fmean(point.accuracy for point in points),
             None,
@@ -51,17 +51,17 @@ def mean_points(seeds: Sequence[Curve]) -> list[Point]:
     ]
 
 
-def write_data(curves: Sequence[Curve], folder: Path) -> None:
+def write_data(outcomes: Sequence[Outcome], folder: Path) -> None:
     with (folder / "curves.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["case", "algorithm", "seed", *Point._fields])
-        for curve in curves:
-            names = [curve.trial.case, curve.trial.algorithm, curve.trial.settings.seed]
-            writer.writerows([*names, *(v and round(v, 4) for v in p)] for p in curve.points)
+        writer.writerow(["case", "algorithm", "seed", *Evaluated._fields])
+        for outcome in outcomes:
+            names = [outcome.trial.case, outcome.trial.algorithm, outcome.trial.settings.seed]
+            writer.writerows([*names, *(v and round(v, 4) for v in p)] for p in outcome.points)
     runs = [
         {"case": c.trial.case, "diverged": c.diverged, "residual_norm": c.residual_norm}
         | c.trial.description
-        for c in curves
+        for c in outcomes
     ]
     text = json.dumps({"version": FORMAT, "runs": runs}, indent=1)
     (folder / "runs.json").write_text(text + "\n", encoding="utf-8")
@@ -74,17 +74,17 @@ def markdown(rows: Sequence[Mapping[str, object]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def summary_row(seeds: Sequence[Curve]) -> dict[str, object]:
+def summary_row(seeds: Sequence[Outcome]) -> dict[str, object]:
     """How one algorithm ended on one case."""
     trial = seeds[0].trial
     row: dict[str, object] = {"case": trial.case, "algorithm": trial.algorithm, "seeds": len(seeds)}
     if not (points := mean_points(seeds)):
         return row | {"accuracy": "diverged"}
     last, accuracy = points[-1], f"{points[-1].accuracy:.3f}"
-    if any(curve.diverged for curve in seeds):
+    if any(outcome.diverged for outcome in seeds):
         accuracy += ", then diverged"
     elif len(seeds) > 1:
-        accuracy += f" ± {np.std([curve.points[-1].accuracy for curve in seeds], ddof=1):.3f}"
+        accuracy += f" ± {np.std([seed.points[-1].accuracy for seed in seeds], ddof=1):.3f}"
     return row | {
         "round": last.round,
         "accuracy": accuracy,

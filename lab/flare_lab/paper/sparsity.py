@@ -20,7 +20,7 @@ def compare_with_theory(cases: Cases, shares: Mapping[str, float], title: str, p
     ends = defaultdict(list)
     for case, algorithms in cases.items():
         for algorithm, seeds in algorithms.items():
-            if norms := [curve.residual_norm for curve in seeds if curve.residual_norm]:
+            if norms := [outcome.residual_norm for outcome in seeds if outcome.residual_norm]:
                 ends[algorithm].append(
                     (shares[case], fmean(norms), mean_points(seeds)[-1].accuracy)
                 )

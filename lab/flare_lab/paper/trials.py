@@ -17,8 +17,8 @@ from flare_common.task import Task
 from flare_lab.simulation import simulate
 from flare_server.progress import Progress
 from flare_server.rounds.divergence import DivergedRunError
-from flare_server.storage import metrics_file
 from flare_server.storage.journal import Journal, journal_path
+from flare_server.storage.metrics_file import MetricsFile
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ DIVERGED = "diverged.txt"
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of an experiment."""
+
     case: str
     task: Task
     devices: int
@@ -55,7 +57,7 @@ class Trial:
         return Path("runs", self.case, f"{self.algorithm}-seed{self.settings.seed}-{digest[:8]}")
 
 
-class Point(NamedTuple):
+class Evaluated(NamedTuple):
     """An evaluated round. The bytes are payload for one device, summed over the rounds so far."""
 
     round: int
@@ -66,9 +68,11 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Curve:
+class Outcome:
+    """How a trial went."""
+
     trial: Trial
-    points: list[Point]
+    points: list[Evaluated]
     diverged: bool = False
     residual_norm: float | None = None
     """The mean of the devices' last reports. A large model's are measured every tenth round."""
@@ -81,15 +85,15 @@ class Curve:
 
 def run_trials(
     trials: Sequence[Trial], folder: Path, data: Path | None, stop: threading.Event
-) -> list[Curve]:
+) -> list[Outcome]:
     """Run each trial from wherever it stands in `folder`."""
     for number, trial in enumerate(trials, start=1):
-        done = read_curve(trial, folder).finished
+        done = read_outcome(trial, folder).finished
         name = f"{trial.case}, {trial.algorithm}, seed {trial.settings.seed}"
         log.info("Run %d of %d: %s%s", number, len(trials), name, " (done)" if done else "")
         if not done and not _run(trial, folder / trial.folder, data, stop):
             raise TransientError("Stopped. The same command resumes.")
-    return [read_curve(trial, folder) for trial in trials]
+    return [read_outcome(trial, folder) for trial in trials]
 
 
 def _run(trial: Trial, folder: Path, data: Path | None, stop: threading.Event) -> bool:
@@ -110,19 +114,18 @@ def _run(trial: Trial, folder: Path, data: Path | None, stop: threading.Event) -
         return True
 
 
-def read_curve(trial: Trial, folder: Path) -> Curve:
+def read_outcome(trial: Trial, folder: Path) -> Outcome:
     run, last = folder / trial.folder, trial.settings.rounds
-    if not (run / metrics_file.NAME).exists():
-        return Curve(trial, [])
-    # What follows the last line end is a line that a crash cut short.
-    *lines, _ = (run / metrics_file.NAME).read_text(encoding="utf-8").split("\n")
+    lines = MetricsFile(run).records()
     points, up, down = [], 0, 0
-    for record in map(json.loads, lines[:last]):
+    for record in lines[:last]:
         up, down = up + record["up_bytes"], down + record["down_bytes"]
         if (scores := record.get("metrics", {})).get("accuracy") is not None:
             traffic = up / trial.devices, down / trial.devices
-            points.append(Point(record["round"], scores["accuracy"], scores.get("loss"), *traffic))
+            points.append(
+                Evaluated(record["round"], scores["accuracy"], scores.get("loss"), *traffic)
+            )
     if len(lines) != last:
-        return Curve(trial, points, (run / DIVERGED).exists() and len(lines) < (last or 0))
+        return Outcome(trial, points, (run / DIVERGED).exists() and len(lines) < (last or 0))
     with closing(Journal(journal_path(run), read_only=True)) as journal:
-        return Curve(trial, points, False, fmean(d.residual_norm for d in journal.devices()))
+        return Outcome(trial, points, False, fmean(d.residual_norm for d in journal.devices()))

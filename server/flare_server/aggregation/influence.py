@@ -1,12 +1,14 @@
 """How much each device may count: by its data, and never by an absurd claim."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import median_low
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flare_common.algorithms.base import Algorithm, WeightedUpdate
 from flare_common.model.entries import Entries
 from flare_common.model.layout import Layout
 
@@ -19,11 +21,41 @@ ABSURD = 100.0
 BUFFER_LIMIT = 20.0
 
 
+@dataclass(slots=True)
+class Contribution:
+    """An update that waits for its round to close."""
+
+    round: int
+    """The one that it was trained for."""
+    payload: bytes
+    examples: float
+    loss: float
+    metrics: dict[str, float] | None = None
+    entries: Entries | None = None
+    """None until it is decoded."""
+    norm: float = 0.0
+
+
+def weigh(
+    contributions: Sequence[Contribution], algorithm: Algorithm, usual: float, peak: float
+) -> tuple[list[WeightedUpdate], float]:
+    """Returns the updates as they count, and the fleet's usual norm from now on."""
+    usual = usual_norm([sent.norm for sent in contributions], usual, peak)
+    weights, limit = [1.0] * len(contributions), algorithm.norm_limit * usual
+    if algorithm.weighs_by_examples:
+        weights = weights_by_examples([sent.examples for sent in contributions])
+    return [
+        WeightedUpdate(sent.entries, weight, scale_within(sent.norm, limit))
+        for sent, weight in zip(contributions, weights, strict=True)
+        if sent.entries is not None
+    ], usual
+
+
 def norm(update: Entries) -> float:
     return float(np.sqrt(np.einsum("i,i", update.values, update.values, dtype=np.float64)))
 
 
-def weights_by_examples(examples: Sequence[int]) -> list[float]:
+def weights_by_examples(examples: Sequence[float]) -> list[float]:
     """In proportion to the examples held, up to twice the median device's."""
     middle = max(1, median_low(examples))
     return [min(max(1, count) / middle, MAX_WEIGHT) for count in examples]

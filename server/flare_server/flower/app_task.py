@@ -1,18 +1,20 @@
-"""An existing Flower app, as the task that the rest of the server expects."""
+"""An existing Flower app, or a task, as what a strategy trains."""
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
 
-from flwr.app import ArrayRecord, MetricRecord
-from flwr.serverapp.strategy import Result
+import torch
+from flwr.app import Array, ArrayRecord, MetricRecord
 from torch import Tensor, nn
 
 from flare_common.errors import FlareError
 from flare_common.flower.array_model import arrays_of, holder_of, tensors_in
 from flare_common.model.layout import Role
+from flare_common.model.weights import Weights
+from flare_common.site import Site
 from flare_common.task import Task
-from flare_server.storage.run import Run
+from flare_server.rounds.scoring import Evaluation
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ STATISTICS = ("running_mean", "running_var")
 
 
 class AppTask:
+    """An app's arrays as a model. Its data and its training are the devices' own."""
+
     def __init__(
         self,
         arrays: ArrayRecord,
@@ -34,37 +38,43 @@ class AppTask:
                 raise FlareError(f"The array '{name}' in initial_arrays holds NaN.")
         roles, self.sources = _guess(tensors) if model is None else _read(tensors, model)
         held = {name: (tensors[name], roles[name]) for name in self.sources.values()}
+        self.task = Task(lambda site: holder_of(held), lambda site: [], name="flower-app")
+        self.evaluation = Evaluation(self.score if evaluate_fn else None, evaluate_on_devices)
+        self.scored: dict[int, MetricRecord] = {}
+        """What `evaluate_fn` returned. It may hold lists, which the run's records do not."""
         self._evaluate_fn = evaluate_fn
-        self._scored: dict[int, MetricRecord] = {}
-        # The app has its own data. One stand-in example makes the scorer call `_score` once.
-        self.task = Task(
-            model=lambda site: holder_of(held),
-            train_data=lambda site: [],
-            test_data=(lambda site: [0]) if evaluate_fn else None,
-            validation_data=(lambda site: []) if evaluate_on_devices else None,
-            metrics=lambda model, batch: self._score(),
-            name="flower-app",
-        )
 
-    def begin(self, run: Run) -> None:
-        self._run = run
-        if self._evaluate_fn and not run.round:
-            self._score()
+    def arrays_of(self, weights: Weights) -> ArrayRecord:
+        return arrays_of(weights, self.sources)
 
-    def complete(self, result: Result) -> None:
-        """Put the arrays and the metrics under the app's own names."""
-        result.arrays = arrays_of(self._run.weights, self.sources)
-        # What `evaluate_fn` returned may hold lists, which the run's records do not.
-        result.evaluate_metrics_serverapp |= self._scored
-
-    def _score(self) -> dict[str, Any]:
-        assert self._evaluate_fn is not None
-        run = self._run
-        metrics = self._evaluate_fn(run.round, arrays_of(run.weights, self.sources))
-        if metrics is None:
+    def score(self, round: int, weights: Weights) -> dict[str, float]:
+        if not (metrics := self._evaluate_fn and self._evaluate_fn(round, self.arrays_of(weights))):
             return {}
-        self._scored[run.round] = metrics
+        self.scored[round] = metrics
         return {name: value for name, value in metrics.items() if not isinstance(value, list)}
+
+
+def starting_from(arrays: ArrayRecord, task: Task) -> Task:
+    def model(site: Site) -> nn.Module:
+        module = task.model(site)
+        try:
+            module.load_state_dict(tensors_in(arrays))
+        except RuntimeError as error:
+            raise FlareError(
+                "A task brings its own model, and initial_arrays do not fit it. "
+                "Leave them out, or pass an empty ArrayRecord()."
+            ) from error
+        return module
+
+    return replace(task, model=model)
+
+
+def state_of(weights: Weights) -> ArrayRecord:
+    """A task's model. An ArrayRecord has no bfloat16."""
+    state = {k: v for k, v in weights.model.state_dict().items() if isinstance(v, Tensor)}
+    return ArrayRecord(
+        {k: Array(v.float() if v.dtype == torch.bfloat16 else v) for k, v in state.items()}
+    )
 
 
 def _read(

@@ -1,47 +1,46 @@
 """The server as a Flower strategy."""
 
-import json
 import logging
-import math
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import platformdirs
-import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from torch import nn
 
+from flare_common import codec
 from flare_common.console.command import log_to_terminal
 from flare_common.console.config import combine
-from flare_common.errors import FlareError, TransientError
+from flare_common.errors import FlareError
 from flare_common.flower.app_terms import AppTerms
-from flare_common.flower.internals import run_config_of
+from flare_common.flower.frames import frame_in
+from flare_common.flower.internals import act_as_server_app, run_config_of
+from flare_common.model.entries import Entries
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
 from flare_common.task import Task, load_task
-from flare_server.fleet.register import Fleet
-from flare_server.flower.app_task import AppTask, EvaluateFn
+from flare_server.flower.app_task import AppTask, EvaluateFn, starting_from, state_of
+from flare_server.flower.flowers_loop import InFlowersLoop
 from flare_server.flower.grid_transport import GridTransport
-from flare_server.gateway.gateway import Gateway
-from flare_server.progress import watched
-from flare_server.serving import serve
-from flare_server.storage import metrics_file
-from flare_server.storage.run import Run, open_run
-from flare_server.transport import Transport
+from flare_server.flower.own_loop import drive, overridden
+from flare_server.flower.results import add_history
+from flare_server.flower.steering import Steering
+from flare_server.serving import Server, ServerOptions, assembled
+from flare_server.storage.run import Run
 
 log = logging.getLogger(__name__)
 
 PREDECESSOR_WAIT = 60.0
 """A ServerApp outlives `flwr stop` by up to 25 s, and holds the folder and the port so long."""
-FROM_DEVICES = "validation_"
 FEDAVG_KEYWORDS = {
     "fraction_train": "sample",
     "fraction_evaluate": "evaluate_on_devices=True or False",
@@ -55,7 +54,8 @@ class FlareStrategy(Strategy):
     """Trains a task, or an existing app's arrays, with sparse payloads both ways.
 
     It reaches the nodes of the grid given to `start` and, with `listen`, `flare-client` devices.
-    Other keywords are the run's settings, such as `uplink="1kB"`. See docs/reference/flower.md.
+    Override its four methods as you would FedAvg's. Other keywords are the run's settings, such
+    as `uplink="1kB"`.
     """
 
     def __init__(
@@ -83,12 +83,12 @@ class FlareStrategy(Strategy):
         """Setting it makes `start` return after the round in hand."""
         self.folder = self._named_folder = _path(run)
         self._task = load_task(str(task)) if isinstance(task, str | Path) else task
-        self._data = _path(data)
-        self._listen = listen
-        self._fleet, self._insecure = _path(fleet), insecure
-        self._watched = partial(
-            watched, status=status, status_names=status_names, tensorboard=tensorboard
+        shown = status, status_names, tensorboard
+        self._options = ServerOptions(
+            _path(data), listen, _path(fleet), insecure, None, *shown, PREDECESSOR_WAIT
         )
+        self._steering: Steering | None = None
+        self._leave: Callable[[], object] = lambda: None
         self._model = model
         self._evaluate_on_devices = evaluate_on_devices
         self._run_config = run_config
@@ -111,101 +111,143 @@ class FlareStrategy(Strategy):
         evaluate_fn: EvaluateFn | None = None,
     ) -> Result:
         """Begin the run, or resume the one in its folder. `timeout` is a round's deadline."""
-        log_to_terminal()
-        if grid is None and self._listen is None:
-            raise FlareError("No device can be reached. Pass a grid, or listen='HOST:PORT'.")
         deadline = None if timeout is None else f"{timeout:f}s"
-        given: dict[str, Any] = {"rounds": num_rounds, "deadline": deadline}
-        task, app = self._task, None
-        if task is None:
-            if not initial_arrays:
-                raise FlareError("Give FlareStrategy a task, or give start() initial_arrays.")
-            app = AppTask(initial_arrays, self._model, evaluate_fn, self._evaluate_on_devices)
-            run_config = self._run_config or (run_config_of(grid.run) if grid else {})
-            terms = replace(
-                self._terms,
-                run_config=dict(run_config),
-                train_config=dict(train_config or {}),
-                evaluate_config=dict(evaluate_config or {}),
-            )
-            task = app.task
-            given |= {"task": {"arrays": app.sources}, "app": terms.write()}
-        elif initial_arrays or train_config or evaluate_config or evaluate_fn:
-            raise FlareError(
-                "A task brings its own model, training and test data. "
-                "Leave out the task, or pass start() only the grid and num_rounds."
-            )
-        self.settings = combine(Settings, self.settings.model_dump(exclude_unset=True), given)
-        if app is None:
-            task.check_options(self.settings.task)
-        folder = self.folder = self._named_folder or _new_folder()
-        self.summary()
+        given = {"rounds": num_rounds, "deadline": deadline}
+        configs = dict(train_config or {}), dict(evaluate_config or {})
         with ExitStack() as stack:
-            run = stack.enter_context(
-                open_run(folder, task, self.settings, self._data, wait=PREDECESSOR_WAIT)
+            steering, app = self._open(
+                Steering, stack, grid, initial_arrays, given, *configs, evaluate_fn
             )
-            if app:
-                app.begin(run)
-            transports: list[Transport] = []
-            if self._listen:
-                transports.append(self._open_gateway(self._listen, stack))
-            if grid:
-                transports.append(stack.enter_context(GridTransport(grid, self.stop)))
-            on_round = stack.enter_context(self._watched(folder, self.settings.rounds))
-            if serve(run, transports, self.stop, on_round):
-                log.info("The run is complete. Its model is %s.", folder / "model.safetensors")
-            else:
-                log.info("Stopped after round %d. The same run folder resumes.", run.round)
-            return _result(run, app)
-
-    def summary(self) -> None:
-        log.info(
-            "The algorithm is %s, and the run's folder %s.", self.settings.algorithm, self.folder
-        )
-
-    # Flower's loop over these four hands whole models around, which is what FLARE avoids.
+            stack.callback(setattr, self, "_steering", None)
+            result = drive(self, overridden(self, FlareStrategy), steering, grid, *configs)
+            result.evaluate_metrics_serverapp |= app.scored if app else {}
+            add_history(result, steering.run, steering.server.coordinator.scorer)
+        return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        _only_start()
+        """A message for each node that is to train. Of its config, only changes will travel."""
+        if server_round == 1 and type(self._steering) is not Steering:
+            with ExitStack() as stack:
+                given = {"eval_every": self.settings.eval_every or 1}
+                steering, _ = self._open(
+                    InFlowersLoop, stack, grid, arrays, given, dict(config), {}
+                )
+                # Flower's loop never says that it has ended.
+                self._leave = weakref.finalize(self, _leave, steering.server, stack.pop_all())
+        return self._steered().configure("train", arrays, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        _only_start()
+        """Decode and check these updates, and commit the round. One left out is not lost.
+
+        The arrays are None if there were too few updates, or if no override would read them.
+        """
+        return self._steered().aggregate_updates(replies)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        _only_start()
+        """A message for each node that is to score the model."""
+        return self._steered().configure("validate", arrays, config)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        _only_start()
+        """Each metric over all the examples of these replies."""
+        steering = self._steered()
+        metrics = steering.aggregate_scores(replies)
+        if steering.server.coordinator.done:
+            self._leave()
+        return metrics
 
-    def _open_gateway(self, listen: str, stack: ExitStack) -> Gateway:
-        fleet = None if self._insecure else Fleet(self._fleet)
-        give_up, said = time.monotonic() + PREDECESSOR_WAIT, False
-        while True:
-            try:
-                gateway = stack.enter_context(Gateway(listen, fleet))
-            except TransientError as error:
-                if time.monotonic() >= give_up or self.stop.wait(0.5):
-                    raise
-                if not said:
-                    log.info("%s Waiting up to %d s for it.", error, PREDECESSOR_WAIT)
-                said = True
-            else:
-                log.info("Listening on port %d.", gateway.port)
-                return gateway
+    def update_in(self, reply: Message) -> Entries:
+        """A train reply's indices and values, within the flat vector of trained weights."""
+        payload = wire.Reply.FromString(frame_in(reply) or b"").update.payload
+        return codec.decode(payload, self._steered().run.layout.size)
+
+    def summary(self) -> None:
+        log.info("The algorithm is %s.", self.settings.algorithm)
+
+    def close(self) -> None:
+        """End a run that Flower's own `start` has driven, and give its devices the final model."""
+        if self._steering and self._steering.paused_at("reported"):
+            self._steering.run.end()
+            self._steering.server.run_out()
+        self._leave()
+        self._steering = None
+
+    def _steered(self) -> Steering:
+        if self._steering is None:
+            raise FlareError("No run is open. One begins with start(), or with round 1.")
+        return self._steering
+
+    def _open(
+        self,
+        kind: type[Steering],
+        stack: ExitStack,
+        grid: Grid | None,
+        arrays: ArrayRecord | None,
+        given: dict[str, Any],
+        train_config: dict[str, Any],
+        evaluate_config: dict[str, Any],
+        evaluate_fn: EvaluateFn | None = None,
+    ) -> tuple[Steering, AppTask | None]:
+        self.close()
+        log_to_terminal()
+        if grid is None and self._options.listen is None:
+            raise FlareError("No device can be reached. Pass a grid, or listen='HOST:PORT'.")
+        task, app, terms = self._task, None, self._terms
+        if task is None:
+            if not arrays:
+                raise FlareError("Give FlareStrategy a task, or give start() initial_arrays.")
+            app = AppTask(arrays, self._model, evaluate_fn, self._evaluate_on_devices)
+            terms = replace(
+                terms,
+                run_config=dict(self._run_config or (run_config_of(grid.run) if grid else {})),
+                train_config=train_config,
+                evaluate_config=evaluate_config,
+            )
+            task, given = app.task, given | {"task": {"arrays": app.sources}, "app": terms.write()}
+        elif evaluate_config or evaluate_fn:
+            raise FlareError("A task brings its own evaluation. Give start() none.")
+        elif arrays:
+            task = starting_from(arrays, task)
+        self.settings = combine(Settings, self.settings.model_dump(exclude_unset=True), given)
+        if app is None:
+            task.check_options(self.settings.task)
+        act_as_server_app(1)
+        folder = self.folder = self._named_folder or _new_folder()
+        log.info("The run's folder is %s.", folder)
+        nodes = [stack.enter_context(GridTransport(grid, self.stop))] if grid else []
+        evaluation = app.evaluation if app else None
+        server = stack.enter_context(
+            assembled(folder, task, self.settings, self._options, self.stop, nodes, evaluation)
+        )
+        if app and not server.run.round:
+            app.score(0, server.run.model.loaded())
+        if not app and (kind is InFlowersLoop or overridden(self, FlareStrategy)):
+            terms = replace(terms, train_config=_defaults_of(server.run))
+        self._steering = kind(server, terms, app.arrays_of if app else state_of)
+        return self._steering, app
 
 
-def _only_start() -> NoReturn:
-    raise FlareError(
-        "FlareStrategy runs its rounds itself, so no other strategy can wrap it. Call its start()."
-    )
+def _leave(server: Server, stack: ExitStack) -> None:
+    with stack:
+        if not server.coordinator.done:
+            server.coordinator.stop()
+            server.run_out()
+
+
+def _defaults_of(run: Run) -> dict[str, Any]:
+    """What a task's train config begins with, so that an override can scale it."""
+    made = run.task.optimizer(run.model.weights.model, run.site)
+    first = made[0] if isinstance(made, list | tuple) else made
+    settings = run.settings
+    rate = settings.lr or float(first.param_groups[0]["lr"])
+    return {"lr": rate, "steps": settings.steps, "batch_size": settings.batch_size}
 
 
 def _path(text: str | Path | None) -> Path | None:
@@ -217,29 +259,3 @@ def _new_folder() -> Path:
     runs = platformdirs.user_data_path("flare-fl", ensure_exists=True) / "runs"
     runs.mkdir(exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=runs))
-
-
-def _result(run: Run, app: AppTask | None) -> Result:
-    result = Result()
-    with (run.folder / metrics_file.NAME).open() as lines:
-        for record in map(json.loads, lines):
-            number = record["round"]
-            figures = ("train_loss", "devices", "up_bytes", "down_bytes")
-            result.train_metrics_clientapp[number] = MetricRecord({k: record[k] for k in figures})
-            for name, value in record.get("metrics", {}).items():
-                side = result.evaluate_metrics_serverapp
-                if run.task.test_data is None:
-                    side = result.evaluate_metrics_clientapp
-                elif run.task.validation_data and name.startswith(FROM_DEVICES):
-                    side, name = result.evaluate_metrics_clientapp, name.removeprefix(FROM_DEVICES)
-                side.setdefault(number, MetricRecord())[name] = math.nan if value is None else value
-    run.weights.load(run.model.replica.values, run.buffers)
-    if app:
-        app.complete(result)
-    else:
-        state = run.weights.model.state_dict()
-        # An ArrayRecord has no bfloat16.
-        result.arrays = ArrayRecord(
-            {k: Array(v.float() if v.dtype == torch.bfloat16 else v) for k, v in state.items()}
-        )
-    return result

@@ -20,6 +20,8 @@ DELTAS_PER_REQUEST = 16
 
 @dataclass(slots=True)
 class CatchUp:
+    """How far one device's replica has come."""
+
     round: int
     """The replica's, once it has applied what was sent."""
     chunk: int

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 from flare_common import codec
 from flare_server.rounds import evaluating, finishing, training
 from flare_server.rounds.divergence import DivergedRunError, Divergence
-from flare_server.rounds.poll import Phase, Poller
-from flare_server.rounds.scoring import Scorer
-from flare_server.storage.journal import Record
+from flare_server.rounds.poll import Phase, Poll, Turn
+from flare_server.rounds.poller import Poller
+from flare_server.rounds.reporting import Reporter
+from flare_server.rounds.scoring import Evaluation, Scorer
+from flare_server.storage.metrics_file import Record
 from flare_server.storage.run import Run
 from flare_server.transport import Event
 
@@ -17,12 +19,15 @@ ENVELOPE_BYTES = 64_000
 
 
 class Coordinator:
+    """The one round engine. Commands, the simulator and the Flower strategy all step it."""
+
     def __init__(
         self,
         run: Run,
         clock: Callable[[], float],
         on_round: Callable[[Record], None] = lambda record: None,
         *,
+        evaluation: Evaluation | None = None,
         attempts: int | None = None,
         tickets: random.Random | None = None,
     ) -> None:
@@ -30,56 +35,71 @@ class Coordinator:
         self.run = run
         self.done = False
         self.wake_at = -math.inf
-        self._on_round = on_round
-        self._scorer = Scorer(run)
-        self._poller = Poller(run, clock, tickets or random.SystemRandom(), attempts)
-        self.sessions, self.answers = self._poller.sessions, self._poller.answers
+        self.steered = False
+        """Whether to pause at each turn."""
+        self.turn: Turn | None = None
+        """Where the last step paused."""
+        self.scorer = Scorer(run, evaluation)
+        self.reporter = Reporter(run, self.scorer.due(run.round), on_round)
+        self.poller = Poller(run, clock, tickets or random.SystemRandom(), attempts)
         self._course = self._run_its_course()
         self._stopping = False
 
     @property
     def frame_limit(self) -> int:
         """The longest reply that an honest device sends."""
-        run, layout = self.run, self.run.layout
-        update = run.compressor.limit
-        if run.algorithm.schedule:
+        algorithm, layout = self.run.model.algorithm, self.run.layout
+        update = algorithm.compressor(layout, self.run.settings).limit
+        if algorithm.schedule:
             update = codec.floats_limit(layout.size, layout.size)
         buffers = sum(spec.held_bytes + 16 for spec in layout.travelling)
         return max(update, buffers, 8 * len(layout.blocks)) + ENVELOPE_BYTES
 
-    def step(self, events: Iterable[Event]) -> list[tuple[int, bytes]]:
+    def step(self, events: Iterable[Event], *, go_on: bool = True) -> list[tuple[int, bytes]]:
         """Take in what has happened, and return the frames to send."""
         for event in events:
-            self._poller.handle(event)
-        try:
-            self.wake_at = next(self._course)
-        except StopIteration:
-            self.done = True
-        except DivergedRunError as error:
-            self.run.kept.publish("best")
-            self.run.save(state="diverged", cause=str(error))
-            raise
-        frames, self.sessions.outbox = self.sessions.outbox, []
+            self.poller.handle(event)
+        if go_on:
+            self._go_on()
+        frames, self.poller.sessions.outbox = self.poller.sessions.outbox, []
         return frames
 
     def stop(self) -> None:
         """Give up whatever is under way. A few more steps then leave the folder in order."""
         if not self._stopping:
-            self._course, self._stopping = finishing.stop(self._poller), True
+            self._course, self._stopping = finishing.stop(self.poller), True
             self.wake_at = -math.inf
 
+    def _go_on(self) -> None:
+        self.turn, self.wake_at = None, -math.inf
+        try:
+            for pause in self._course:
+                if not isinstance(pause, Turn):
+                    self.wake_at = pause
+                    return
+                if self.steered:
+                    self.turn = pause
+                    return
+            self.done = True
+        except DivergedRunError as error:
+            self.run.kept.publish("best")
+            self.run.journal.facts.state, self.run.journal.facts.cause = "diverged", str(error)
+            self.run.save()
+            raise
+
     def _run_its_course(self) -> Phase:
-        run, poller, divergence = self.run, self._poller, Divergence(self.run)
-        if not run.complete or (not run.reported and run.evaluation_needs_devices):
+        run, poller, scorer, reporter = self.run, self.poller, self.scorer, self.reporter
+        divergence = Divergence(run)
+        if not run.complete or (reporter.behind and scorer.needs_devices):
             yield from training.gather(poller)
         while True:
-            if not run.reported:
-                if run.evaluation_due:
-                    yield from evaluating.evaluate(poller, self._scorer)
-                run.report()
-                self._on_round(run.record)
+            if reporter.behind:
+                if scorer.due(run.round):
+                    yield from evaluating.evaluate(poller, scorer)
+                reporter.report()
                 divergence.after_round()
+                yield Turn("reported", Poll("train", run.round))
             if run.complete:
                 break
-            yield from training.train(poller, divergence)
+            yield from training.train(poller, scorer, divergence)
         yield from finishing.finish(poller)

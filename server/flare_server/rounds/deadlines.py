@@ -5,19 +5,18 @@ from statistics import median_low
 
 from flare_common.settings import Settings
 from flare_server.rounds.sessions import Session
-from flare_server.storage.journal import DeviceRecord
+from flare_server.storage.roster import DeviceRecord
 
 SLACK = 3.0
 """A device may take this many times as long as the typical one."""
 EVALUATION_SLACK = 30.0
 SHORTEST_DEADLINE = 10.0
-SLOW_MARGIN = 1.0
 LONGEST_GRACE = 300.0
 BLIND_DEADLINE = 120.0
 
 
-class Pace:
-    """What the devices' recent times say about one round."""
+class Deadlines:
+    """What the devices' recent times say about one poll."""
 
     def __init__(
         self,
@@ -33,27 +32,25 @@ class Pace:
         self._typical = median_low(times) if times else None
 
     def awaited(self, now: float) -> set[DeviceRecord]:
-        """All but those who are overdue, or have been slow three times running."""
-        deadline = slow = self.deadline()
-        if self._fixed is None:
-            if self._typical is None:
-                return set(self._asked)
-            slow = max(SLACK * self._typical + SLOW_MARGIN, self._grace)
+        """All but those who are overdue, or have missed the deadline three times running."""
+        if self._fixed is None and self._typical is None:
+            return set(self._asked)
+        deadline = self.for_training()
         return {
             device
             for device, session in self._asked.items()
             if not (session.busy and now - session.asked_at >= deadline)
-            and not (len(session.recent) == session.recent.maxlen and min(session.recent) > slow)
+            and not session.always_over(deadline)
         }
 
-    def evaluation_deadline(self) -> float:
+    def for_evaluation(self) -> float:
         """Evaluating may read all of a device's data, so it gets far longer than a round."""
         typical = self._typical
         if typical is None:  # The journal's times, from before the server or the links restarted.
             typical = median_low([device.seconds for device in self._asked] or [0.0])
         return max(BLIND_DEADLINE, self._fixed or 0, EVALUATION_SLACK * typical)
 
-    def deadline(self, so_far: Sequence[float] = ()) -> float:
+    def for_training(self, so_far: Sequence[float] = ()) -> float:
         """Seconds from the round's opening. With no history, its own sorted times tell."""
         if self._fixed is not None:
             return self._fixed

@@ -1,8 +1,8 @@
 """Telling training that has diverged from a device that is at fault."""
 
 from flare_common.errors import FlareError
-from flare_server.rounds.answers import Poll
-from flare_server.storage.journal import DeviceRecord
+from flare_server.rounds.poll import Poll
+from flare_server.storage.roster import DeviceRecord
 from flare_server.storage.run import Run
 
 DIVERGED_ATTEMPTS = 3
@@ -11,6 +11,8 @@ EXPLODED_ROUNDS = 10
 
 
 class DivergedRunError(FlareError):
+    """Ends a run whose model is past saving."""
+
     def __init__(self, round: int, cause: str) -> None:
         super().__init__(
             f"Training diverged in round {round}: {cause}. Lower the rate with --set lr=…, and "
@@ -19,6 +21,8 @@ class DivergedRunError(FlareError):
 
 
 class Divergence:
+    """Watches the losses and the failed rounds, and raises `DivergedRunError`."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._exploded = self._attempts = 0
@@ -29,7 +33,7 @@ class Divergence:
         self._attempts, self._witnesses = 0, set()
         self._exploded = self._exploded + 1 if run.exploded else 0
         if self._exploded == EXPLODED_ROUNDS:
-            first, loss = run.facts["first_loss"], run.record["train_loss"]
+            first, loss = run.journal.facts.first_loss, run.record["train_loss"]
             raise DivergedRunError(run.round, f"the loss has gone from {first:.3g} to {loss:.3g}")
 
     def after_failed_attempt(self, poll: Poll, present: set[DeviceRecord], last: bool) -> None:

@@ -7,9 +7,9 @@ from itertools import count
 from flare_common.errors import FlareError
 from flare_common.protocol.brief import read_buffers
 from flare_server.aggregation import influence
-from flare_server.rounds.answers import Poll
-from flare_server.rounds.poll import Phase, Poller
-from flare_server.rounds.scoring import Scorer
+from flare_server.rounds.poll import Phase, Poll, Turn
+from flare_server.rounds.poller import Poller
+from flare_server.rounds.scoring import Scorer, pooled
 
 log = logging.getLogger(__name__)
 
@@ -20,33 +20,40 @@ FINAL_CALIBRATING_DEVICES = 32
 def evaluate(poller: Poller, scorer: Scorer) -> Phase:
     """Add metrics to the last round's record and keep its model, if its buffers can be had."""
     run, record = poller.run, poller.run.record
-    if run.layout.travelling and run.complete:
-        yield from _calibrate_without_fail(poller)
-    elif run.layout.travelling:
-        yield from calibrate(poller, CALIBRATING_DEVICES)
-    if not run.has_buffers:
+    yield from measure_buffers(poller)
+    if not run.model.has_buffers:
         return
-    reports = []
-    if run.task.validation_data is not None:
-        quiet_until = 0 if run.complete else record["time"] + run.settings.every
-        poll, deadline = poller.open("validate", None, quiet_until)
-        yield from poller.wait(poll, deadline)
-        poller.close()
-        reports = [reply.scores for reply in poll.answers.values()]
-    record["metrics"] = scorer.metrics(reports)
-    for key, size in poller.answers.take_traffic().items():
+    poll = Poll("validate", run.round)
+    if scorer.on_devices:
+        poll.quiet_until = 0 if run.complete else record["time"] + run.settings.every
+        yield Turn("configure", poll)
+        yield from poller.wait(poll, poller.ask(poll))
+        poller.polls.close()
+        yield Turn("aggregate", poll)
+    if poll.metrics is None:
+        poll.metrics = pooled(reply.scores for reply in poll.answers.values())
+    record["metrics"] = scorer.metrics(poll.metrics)
+    for key, size in poller.polls.take_traffic().items():
         record[key] += size
     if run.complete or not run.exploded:
         run.keep_model(record["metrics"])
+
+
+def measure_buffers(poller: Poller) -> Phase:
+    if poller.run.model.has_buffers:
+        return
+    final = poller.run.complete
+    yield from _calibrate_without_fail(poller) if final else calibrate(poller, CALIBRATING_DEVICES)
 
 
 def calibrate(poller: Poller, size: int, until: float = math.inf) -> Phase:
     """Pool the buffers of up to `size` devices, if any answers in time."""
     ready = poller.sessions.ready
     among = {device for device in ready if device.counted == poller.run.round} or ready
-    poll, deadline = poller.open("calibrate", poller.draw(size, among, 1))
+    poll = Poll("calibrate", poller.run.round, poller.draw(size, among, 1))
+    deadline = poller.ask(poll)
     yield from poller.wait(poll, lambda: min(deadline(), until))
-    poller.close()
+    poller.polls.close()
     _pool(poller, poll)
 
 
@@ -55,18 +62,18 @@ def _calibrate_without_fail(poller: Poller) -> Phase:
     run = poller.run
     yield from calibrate(poller, FINAL_CALIBRATING_DEVICES)
     for attempt in count(1):
-        if run.has_buffers:
+        if run.model.has_buffers:
             return
         if attempt == poller.attempts:
             raise FlareError("No device could measure the final model's buffers.")
         log.info("Waiting for a device to measure the final model's buffers.")
         invited = poller.draw(FINAL_CALIBRATING_DEVICES, poller.sessions.ready, attempt + 1)
-        poll, deadline = poller.open("calibrate", invited or None)
-        yield from poller.wait(poll, deadline)
+        poll = Poll("calibrate", run.round, invited or None)
+        yield from poller.wait(poll, poller.ask(poll))
         retry_at = poller.retry_at(attempt)
         while not _pool(poller, poll) and poller.clock() < retry_at:
             yield retry_at
-        poller.close()
+        poller.polls.close()
 
 
 def _pool(poller: Poller, poll: Poll) -> bool:
@@ -76,8 +83,9 @@ def _pool(poller: Poller, poll: Poll) -> bool:
             if reply.HasField("buffers"):
                 reports.append(read_buffers(reply.buffers, run.layout))
         except ValueError as error:
-            poller.answers.blame(device, str(error))
+            poller.polls.blame(device, str(error))
             reply.ClearField("buffers")
     if reports:
-        run.buffers, run.buffers_round = influence.pool_buffers(reports, run.layout), run.round
+        run.model.buffers = influence.pool_buffers(reports, run.layout)
+        run.model.buffers_round = run.round
     return bool(reports)

@@ -3,11 +3,11 @@
 import logging
 import math
 
-from flare_server.rounds.answers import Poll
 from flare_server.rounds.deadlines import SLACK
-from flare_server.rounds.evaluating import FINAL_CALIBRATING_DEVICES, calibrate
-from flare_server.rounds.poll import Phase, Poller, expected
-from flare_server.storage.journal import DeviceRecord
+from flare_server.rounds.evaluating import FINAL_CALIBRATING_DEVICES, calibrate, measure_buffers
+from flare_server.rounds.poll import Phase, Poll
+from flare_server.rounds.poller import Poller, expected
+from flare_server.storage.roster import DeviceRecord
 from flare_server.wording import count_of
 
 log = logging.getLogger(__name__)
@@ -20,14 +20,17 @@ STOP_GRACE = 4.0
 def finish(poller: Poller) -> Phase:
     """Hand out the final model, to those who are here and those who have only just left."""
     run, here, opened = poller.run, poller.sessions.by_device, poller.clock()
+    if run.round not in run.kept.rounds():  # The run was ended between evaluations.
+        yield from measure_buffers(poller)
+        run.keep_model({})
     run.kept.publish("latest")
     recent = poller.regulars | expected(
         device
         for device in run.devices.values()
-        if device.state != "failed" and device.last_contact > run.record["time"] - FINISH_GRACE
+        if device.outcome != "failing" and device.last_contact > run.record["time"] - FINISH_GRACE
     )
-    poll = Poll("finish", run.round, {d for d in recent if d.finished != run.round})
-    poller.sessions.open(poll)
+    poll = Poll("finish", run.round)
+    poller.sessions.ask_all(poll, {d for d in recent if d.finished != run.round})
 
     def patience(device: DeviceRecord) -> float:
         session = here.get(device)
@@ -52,13 +55,13 @@ def finish(poller: Poller) -> Phase:
 def stop(poller: Poller) -> Phase:
     """Leave the newest model that is sound, with buffers measured for it if it has any."""
     run = poller.run
-    poller.close()
+    poller.polls.close()
     if not run.round:
         return
     if run.round not in run.kept.rounds() and not run.exploded:
-        if not run.has_buffers:
+        if not run.model.has_buffers:
             yield from calibrate(poller, FINAL_CALIBRATING_DEVICES, poller.clock() + STOP_GRACE)
-        if run.has_buffers:
+        if run.model.has_buffers:
             run.keep_model({})
     if (kept := run.kept.publish("latest")) < run.round:
         cause = "its loss has exploded" if run.exploded else "no device measured its buffers"

@@ -1,84 +1,177 @@
-"""Putting a job to the fleet, and waiting for the answers."""
+"""The job that is put to the fleet, and what comes back."""
 
-import random
-from collections.abc import Callable, Collection, Iterable, Iterator
+import logging
+import math
+from bisect import insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from flare_server.rounds.answers import Answers, Job, Poll
-from flare_server.rounds.deadlines import Pace
-from flare_server.rounds.sessions import Sessions
-from flare_server.storage.journal import DeviceRecord
+from flare_common import codec
+from flare_common.errors import printable
+from flare_common.model.entries import Entries
+from flare_common.protocol.wire import round_pb2 as wire
+from flare_server.aggregation import influence
+from flare_server.aggregation.influence import Contribution
+from flare_server.storage.roster import DeviceRecord
 from flare_server.storage.run import Run
-from flare_server.transport import Event, Revoked
 
-LONGEST_RETRY = 60.0
+log = logging.getLogger(__name__)
 
-Phase = Iterator[float]
-"""A part of the run, which yields the time by which it wants to look again."""
-
-
-def expected(devices: Iterable[DeviceRecord]) -> set[DeviceRecord]:
-    """Those worth waiting for."""
-    return {device for device in devices if device.state != "revoked"}
+Job = Literal["train", "calibrate", "validate", "finish"]
+LARGEST_NORM = 1e18
 
 
-class Poller:
-    def __init__(
-        self, run: Run, clock: Callable[[], float], tickets: random.Random, attempts: int | None
-    ) -> None:
-        self.run = run
-        self.clock = clock
-        self.began = clock()
-        self.attempts = attempts
-        self.answers = Answers(run)
-        self.sessions = Sessions(run, self.answers, clock, tickets)
-        self.regulars = expected(d for d in run.devices.values() if d.counted == run.round > 0)
-        """Those who answered when last asked to train."""
+@dataclass(eq=False)
+class Poll:
+    """One job, put to the fleet."""
 
-    def handle(self, event: Event) -> None:
-        self.sessions.handle(event)
-        if isinstance(event, Revoked) and (device := self.run.devices.get(event.identity)):
-            self.run.mark(device, "revoked")
-            self.regulars.discard(device)
-            if poll := self.answers.poll:
-                poll.awaited.discard(device)
+    job: Job
+    round: int
+    """The model's, when the poll opened."""
+    invited: set[DeviceRecord] | None = None
+    """None means whoever is there or comes."""
+    quiet_until: float = 0
+    """Once a device has answered, it is asked nothing more before then."""
+    limit: int = 0
+    """The longest update."""
+    awaited: set[DeviceRecord] = field(default_factory=set)
+    answers: dict[DeviceRecord, wire.Reply] = field(default_factory=dict)
+    configs: dict[DeviceRecord | None, str] = field(default_factory=dict)
+    """What a strategy has changed for this job. The one under None is for all who have none."""
+    inspected: bool = False
+    """A strategy reads the replies and the model, so it needs apps' metrics and the buffers."""
+    metrics: dict[str, float] | None = None
+    """What a strategy has made of the devices' scores."""
 
-    def candidates(self) -> set[DeviceRecord]:
-        """The devices that are ready, and those who may have hung up until this round."""
-        ready = set(self.sessions.ready)
-        return ready | self.regulars if self.run.settings.every else ready
 
-    def draw(self, size: int, among: Collection[DeviceRecord], attempt: int) -> set[DeviceRecord]:
-        devices = sorted(among, key=lambda device: (device.name, device.id))
-        draw = random.Random(f"{self.run.settings.seed} {self.run.round} {attempt}")
-        return set(draw.sample(devices, min(size, len(devices))))
+class Turn(NamedTuple):
+    """A point in the run at which a strategy may look at a poll and change it."""
 
-    def open(
-        self, job: Job, invited: set[DeviceRecord] | None, quiet_until: float = 0, limit: int = 0
-    ) -> tuple[Poll, Callable[[], float]]:
-        """Ask. Returns the poll, and what tells its deadline, which first answers may move."""
-        sessions, now = self.sessions, self.clock()
-        pace = Pace(self.run.settings, sessions.ready, invited)
-        poll = Poll(job, self.run.round, pace.awaited(now), invited, quiet_until, limit)
-        sessions.open(poll)
-        if job != "train":
-            deadline = now + pace.evaluation_deadline()
-            return poll, lambda: deadline
-        for device in self.candidates() - sessions.ready.keys():
-            session = sessions.by_device.get(device)
-            on_its_way = session is None or not (session.catch_up or session.parked)
-            if on_its_way and self.answers.wanted_from(device):
-                poll.awaited.add(device)
-        poll.awaited -= self.answers.arrivals.keys()
-        return poll, lambda: now + pace.deadline(self.answers.seconds)
+    step: Literal["configure", "aggregate", "aggregated", "reported"]
+    poll: Poll
 
-    def wait(self, poll: Poll, deadline: Callable[[], float]) -> Phase:
-        while poll.awaited and self.clock() < (until := deadline()):
-            yield until
+
+Phase = Iterator[float | Turn]
+"""A part of the run. It yields its turns, and the time by which it wants to look again."""
+
+
+class Polls:
+    """Owns the open poll, and the updates that wait for a round to close."""
+
+    def __init__(self, run: Run) -> None:
+        self.current: Poll | None = None
+        self.arrivals: dict[DeviceRecord, Contribution] = {}
+        self.seconds: list[float] = []
+        """How long the arrivals took, in rising order."""
+        self._run = run
+        self._up_bytes = 0
+        self._down_bytes = run.journal.facts.unreported_down_bytes
+
+    def open(self, poll: Poll, awaited: set[DeviceRecord]) -> None:
+        self.current = poll
+        poll.awaited = set(filter(self.wanted_from, awaited))
 
     def close(self) -> None:
-        self.answers.poll = None
+        self.current = None
 
-    def retry_at(self, attempt: int) -> float:
-        if self.attempts is not None:
-            return self.clock()  # Simulated devices do not mend with time.
-        return self.clock() + min(2.0 ** min(attempt - 1, 10), LONGEST_RETRY)
+    def wanted_from(self, device: DeviceRecord) -> Poll | None:
+        """The open poll, if the device owes it an answer."""
+        poll = self.current
+        if poll is None or device in poll.answers:
+            return None
+        if poll.job == "train" and device in self.arrivals:
+            return None
+        return poll if poll.invited is None or device in poll.invited else None
+
+    def excuse(self, device: DeviceRecord) -> None:
+        """Wait no longer for this device."""
+        if self.current:
+            self.current.awaited.discard(device)
+
+    def take(self, device: DeviceRecord, poll: Poll, reply: wire.Reply, seconds: float) -> bool:
+        """Take in the answer to `poll`, which may have closed. Returns whether it is an update."""
+        size = len(reply.update.payload) + sum(map(len, reply.buffers.tensors.values()))
+        self.count_traffic(device, up=size + reply.scores.ByteSize())
+        roster, arrived = self._run.devices, False
+        if reply.HasField("failure"):
+            self.blame(device, reply.failure.text)
+        elif reply.HasField("skipped"):
+            if poll.job == "train":
+                device.note = printable(reply.skipped)
+                roster.conclude(device, "sitting out")
+        elif poll.job == "finish":
+            device.finished = poll.round
+            roster.conclude(device, "finished")
+        elif poll.job == "train":
+            arrived = self._take_update(device, poll, reply.update, seconds)
+        # A late update counts in the open round, and late buffers serve if the model is the same.
+        now = self.current
+        still_good = arrived or (reply.HasField("buffers") and poll.round == self._run.round)
+        if now and (now is poll or (now.job == poll.job and still_good)):
+            now.answers[device] = reply
+            self.excuse(device)
+        return arrived
+
+    def decode_arrivals(self) -> None:
+        """Decode and check what has arrived, and refuse what is malformed."""
+        fresh = {device: sent for device, sent in self.arrivals.items() if sent.entries is None}
+        payloads = [sent.payload for sent in fresh.values()]
+        decoded = codec.decode_many(payloads, self._run.layout.size)
+        for (device, sent), entries in zip(fresh.items(), decoded, strict=True):
+            if not isinstance(entries, Entries):
+                self._refuse(device, wire.Failure(text=str(entries)))
+                continue
+            sent.entries, sent.norm = entries, influence.norm(entries)
+            if sent.norm > LARGEST_NORM:
+                # If every device's are, training has diverged short of infinity.
+                failure = wire.Failure(text="its values are absurdly large", diverged=True)
+                self._refuse(device, failure)
+
+    def take_arrivals(self) -> dict[DeviceRecord, Contribution]:
+        arrivals, self.arrivals, self.seconds = self.arrivals, {}, []
+        return arrivals
+
+    def count_traffic(self, device: DeviceRecord, *, up: int = 0, down: int = 0) -> None:
+        self._up_bytes += up
+        self._down_bytes += down
+        device.up_bytes += up
+        device.down_bytes += down
+
+    def take_traffic(self) -> dict[str, int]:
+        traffic = {"up_bytes": self._up_bytes, "down_bytes": self._down_bytes}
+        self._up_bytes = self._down_bytes = 0
+        return traffic
+
+    def blame(self, device: DeviceRecord, cause: str) -> None:
+        cause = printable(cause)
+        if device.note != cause:
+            log.warning("Device %s: %s", device.name, cause)
+        device.errors += 1
+        device.note = cause
+        self._run.devices.conclude(device, "failing")
+
+    def _take_update(
+        self, device: DeviceRecord, poll: Poll, update: wire.Update, seconds: float
+    ) -> bool:
+        payload = update.payload
+        if len(payload) > poll.limit:
+            self.blame(device, f"its update is {len(payload)} B, over {poll.limit} B")
+            return False
+        if not math.isfinite(update.loss):
+            self.blame(device, "its loss is not finite")
+            return False
+        metrics = dict(update.metrics) if poll.inspected else None
+        sent = Contribution(poll.round + 1, payload, update.examples, update.loss, metrics)
+        self.arrivals[device] = sent
+        insort(self.seconds, seconds)
+        device.seconds, device.examples = seconds, update.examples
+        device.residual_norm = update.residual_norm if math.isfinite(update.residual_norm) else 0
+        self._run.devices.conclude(device, "")
+        return True
+
+    def _refuse(self, device: DeviceRecord, failure: wire.Failure) -> None:
+        self.blame(device, f"its update was refused: {failure.text}")
+        del self.arrivals[device]
+        if self.current:
+            self.current.answers[device] = wire.Reply(failure=failure)

@@ -12,10 +12,9 @@ from flare_common.errors import printable
 from flare_common.model.layout import BLOCK_BYTES
 from flare_common.protocol.brief import ROUND_PROTOCOL, brief_id, next_ticket, write_buffers
 from flare_common.protocol.wire import round_pb2 as wire
-from flare_server.rounds.answers import Answers, Poll
 from flare_server.rounds.catch_up import CatchUp
-from flare_server.rounds.verdicts import fill_train
-from flare_server.storage.journal import DeviceRecord
+from flare_server.rounds.poll import Poll, Polls
+from flare_server.storage.roster import Activity, DeviceRecord
 from flare_server.storage.run import Run
 from flare_server.transport import Event, Joined, Received
 
@@ -27,10 +26,13 @@ SUPERNODE_CHUNK = 64_000_000
 REST_WORTH_TELLING = 600.0
 """Through a shorter one, heartbeats cost a device less than a request of its own."""
 LONGEST_PARKING = 3600.0
+RECOVERY_BYTES = 64_000
 
 
 @dataclass(slots=True, eq=False)
 class Session:
+    """Lasts from a device's joining until it leaves or joins again."""
+
     node: int
     device: DeviceRecord | None
     """None until a device that the transport cannot vouch for says who it is."""
@@ -56,27 +58,40 @@ class Session:
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=3))
     """How long its last updates took."""
 
+    def always_over(self, seconds: float) -> bool:
+        return len(self.recent) == self.recent.maxlen and min(self.recent) > seconds
+
 
 class Sessions:
+    """Brings each device to the global model, and puts the open poll to it."""
+
     def __init__(
-        self, run: Run, answers: Answers, clock: Callable[[], float], tickets: random.Random
+        self, run: Run, polls: Polls, clock: Callable[[], float], tickets: random.Random
     ) -> None:
         self.outbox: list[tuple[int, bytes]] = []
         self.by_device: dict[DeviceRecord, Session] = {}
         self.ready: dict[DeviceRecord, Session] = {}
         """Those whose replica is whole, though perhaps some rounds old."""
+        self.nodes: dict[DeviceRecord, int] = {}
+        """Where each device is, or was last."""
         self._run = run
-        self._answers = answers
+        self._polls = polls
         self._clock = clock
         self._tickets = tickets
         self._greeting = wire.Greeting(version=ROUND_PROTOCOL, brief=brief_id(run.brief))
         self._by_node: dict[int, Session] = {}
 
-    def open(self, poll: Poll) -> None:
-        self._answers.poll, now = poll, self._clock()
+    def ask_all(self, poll: Poll, awaited: set[DeviceRecord]) -> None:
+        self._polls.open(poll, awaited)
+        now = self._clock()
         for session in self._by_node.values():
             session.parked = now < session.parked_until
             self._ask(session)
+
+    def may_come(self, device: DeviceRecord) -> bool:
+        """Whether a device that is not ready may be in time: it is away, or being greeted."""
+        session = self.by_device.get(device)
+        return session is None or not (session.catch_up or session.parked)
 
     def handle(self, event: Event) -> None:
         session = self._by_node.get(event.node)
@@ -94,13 +109,13 @@ class Sessions:
             self._ask(session)
 
     def _identify(self, session: Session, identity: str, name: str) -> DeviceRecord:
-        device = session.device = self._run.device(identity)
+        device = session.device = self._run.devices[identity]
         if other := self.by_device.get(device):
             self._drop(other)
         self.by_device[device] = session
         device.name = printable(name, 64) or f"device-{device.id}"
         device.last_contact = self._clock()
-        self._run.mark(device, "catching up")
+        self.nodes[device] = session.node
         return device
 
     def _drop(self, session: Session) -> None:
@@ -108,22 +123,31 @@ class Sessions:
         if device := session.device:
             del self.by_device[device]
             self.ready.pop(device, None)
-            if device.state not in ("failed", "finished"):
-                self._run.mark(device, "offline")
+            self._show(device, "offline")
             # Between paced rounds devices hang up, so there they are given time to come back.
-            poll = self._answers.poll
+            poll = self._polls.current
             if poll and poll.job != "finish" and not self._run.settings.every:
-                poll.awaited.discard(device)
+                self._polls.excuse(device)
+
+    def _show(self, device: DeviceRecord, activity: Activity) -> None:
+        device.activity = activity
+        self._run.devices.unsaved.add(device)
 
     def _ask(self, session: Session) -> None:
         """Send the session's next request, if it is free and there is one."""
-        if session.busy or session.parked:
-            return
+        if not (session.busy or session.parked):
+            self._send_next(session)
+        if device := session.device:
+            trains = session.busy and session.asked and session.asked.job == "train"
+            idle: Activity = "ready" if device in self.ready else "catching up"
+            self._show(device, "training" if trains else idle)
+
+    def _send_next(self, session: Session) -> None:
         device = session.device
         if device is None or session.catch_up is None:
             self._send(session, wire.Request(greeting=self._greeting))
             return
-        poll = self._answers.wanted_from(device)
+        poll = self._polls.wanted_from(device)
         if device in self.ready and poll is None and not self._has_news(session, device):
             return
         request = wire.Request()
@@ -133,35 +157,54 @@ class Sessions:
         else:
             poll = None
             self.ready.pop(device, None)
-            self._run.mark(device, "catching up")
         if poll:
-            getattr(request, poll.job).SetInParent()
-        if poll and poll.job == "train":
-            self._run.mark(device, "training")
-            size += fill_train(request.train, self._run, device, session.forgot_since)
-            session.forgot_since = None
-        self._answers.count_traffic(device, down=size)
+            size += self._add_job(request, session, device, poll)
+        self._polls.count_traffic(device, down=size)
         self._send(session, request, poll)
+
+    def _add_job(
+        self, request: wire.Request, session: Session, device: DeviceRecord, poll: Poll
+    ) -> int:
+        job, run = getattr(request, poll.job), self._run
+        job.SetInParent()
+        if poll.configs:
+            job.config = poll.configs.get(device, poll.configs.get(None, ""))
+        if poll.job != "train":
+            return 0
+        job.counted, job.wants_metrics = device.counted, poll.inspected
+        if run.model.algorithm.schedule:
+            job.loss_ratio = run.loss_ratio
+        since, session.forgot_since = session.forgot_since, None
+        if since is None:
+            return 0
+        # The device has lost its record of what counted, so it is sent those updates again.
+        job.recovery.SetInParent()
+        if not run.journal.facts.forgotten <= since < device.counted:
+            return 0
+        updates = run.journal.updates_of(device.id, since, RECOVERY_BYTES) or {}
+        job.recovery.complete = bool(updates)
+        job.recovery.updates.update(updates)
+        return sum(map(len, updates.values()))
 
     def _has_news(self, session: Session, device: DeviceRecord) -> bool:
         """Whether a device that the round leaves out still needs buffers to export, or a rest."""
-        poll = self._answers.poll
+        poll = self._polls.current
         if poll is None or poll.job != "train" or device in poll.answers:
             return False
         untold = poll.quiet_until - max(session.rests_until, self._clock())
         return untold >= REST_WORTH_TELLING or (session.exports and self._lacks_buffers(session))
 
     def _add_news(self, request: wire.Request, session: Session, poll: Poll | None) -> int:
-        if open_poll := self._answers.poll:
+        if open_poll := self._polls.current:
             request.rest = int(max(0, open_poll.quiet_until - self._clock()))
             session.rests_until = open_poll.quiet_until
         if (session.exports or (poll and poll.job == "validate")) and self._lacks_buffers(session):
-            request.buffers.CopyFrom(write_buffers(self._run.buffers, self._run.layout))
+            request.buffers.CopyFrom(write_buffers(self._run.model.buffers, self._run.layout))
             session.buffers_round = self._run.round
         return sum(map(len, request.buffers.tensors.values()))
 
     def _lacks_buffers(self, session: Session) -> bool:
-        return session.buffers_round != self._run.buffers_round == self._run.round
+        return session.buffers_round != self._run.model.buffers_round == self._run.round
 
     def _send(self, session: Session, request: wire.Request, poll: Poll | None = None) -> None:
         greeted = session.catch_up is not None
@@ -192,9 +235,8 @@ class Sessions:
             log.warning("Node %d: %s", session.node, printable(cause))
             return
         self.ready.pop(session.device, None)
-        self._answers.blame(session.device, cause)
-        if poll := self._answers.poll:
-            poll.awaited.discard(session.device)
+        self._polls.blame(session.device, cause)
+        self._polls.excuse(session.device)
 
     def _greeted(self, session: Session, reply: wire.Reply) -> None:
         if reply.HasField("unbriefed"):
@@ -215,7 +257,7 @@ class Sessions:
         session.buffers_round, session.forgot_since, session.parking = -1, None, 0
         if status.whole:
             self.ready[device] = session
-        self._run.mark(device, "ready" if status.whole else "catching up")
+        self._run.devices.conclude(device, "")
 
     def _answered(
         self, session: Session, device: DeviceRecord, catch_up: CatchUp, reply: wire.Reply
@@ -230,12 +272,11 @@ class Sessions:
         elif poll is None and outcome == "done":
             if session.checked:
                 self.ready[device] = session
-                self._run.mark(device, "ready")
         elif poll and poll.job == "train" and outcome == "forgot_since":
             session.forgot_since = reply.forgot_since
         elif poll and outcome in (OUTCOMES[poll.job], "skipped", "failure"):
             self.ready[device] = session
-            if self._answers.take(device, poll, reply, self._clock() - session.asked_at):
+            if self._polls.take(device, poll, reply, self._clock() - session.asked_at):
                 session.recent.append(device.seconds)
         else:
             raise ValueError(reply.failure.text or "its reply does not answer the request")

@@ -5,9 +5,11 @@ import math
 from itertools import count
 
 from flare_common.errors import FlareError
-from flare_server.rounds.answers import Poll
 from flare_server.rounds.divergence import Divergence
-from flare_server.rounds.poll import Phase, Poller, expected
+from flare_server.rounds.evaluating import measure_buffers
+from flare_server.rounds.poll import Phase, Poll, Turn
+from flare_server.rounds.poller import Poller, expected
+from flare_server.rounds.scoring import Scorer
 from flare_server.wording import count_of
 
 log = logging.getLogger(__name__)
@@ -28,52 +30,65 @@ def gather(poller: Poller) -> Phase:
         yield until
 
 
-def train(poller: Poller, divergence: Divergence) -> Phase:
+def train(poller: Poller, scorer: Scorer, divergence: Divergence) -> Phase:
     """Wait for the next round's time, ask until it has enough updates, and commit it."""
-    run, answers, clock, settings = poller.run, poller.answers, poller.clock, poller.run.settings
+    run, polls, clock, settings = poller.run, poller.polls, poller.clock, poller.run.settings
     opens = min(run.record.get("time", -math.inf), clock()) + settings.every
     while clock() < opens:
         yield opens
-    number, opened = run.round + 1, clock()
-    at_ratio = run.algorithm.settings_at(settings, run.loss_ratio)
-    limit = run.algorithm.compressor(run.layout, at_ratio).limit
-    last_job = number != settings.rounds and not (
-        run.evaluates(number) and run.evaluation_needs_devices
-    )
+    number, opened, algorithm = run.round + 1, clock(), run.model.algorithm
+    limit = algorithm.compressor(run.layout, algorithm.settings_at(settings, run.loss_ratio)).limit
+    more_jobs = number == settings.rounds or (scorer.due(number) and scorer.needs_devices)
     for attempt in count(1):
-        now, invited = clock(), None
+        poll = Poll("train", run.round, limit=limit)
         if settings.sample < 1 and (among := poller.candidates()):
             size = max(math.ceil(settings.sample * len(among)), settings.min_updates)
-            invited = poller.draw(size, among, attempt)
-        poll, deadline = poller.open(
-            "train", invited, now + settings.every if last_job else 0, limit
-        )
+            poll.invited = poller.draw(size, among, attempt)
+        yield Turn("configure", poll)
+        now = clock()
+        if not (more_jobs or (poll.inspected and run.layout.travelling)):
+            poll.quiet_until = now + settings.every
+        deadline = poller.ask(poll)
         yield from poller.wait(poll, deadline)
         retry_at = max(now + settings.every, poller.retry_at(attempt))
-        while answers.sound_updates() < settings.min_updates and clock() < retry_at:
+        while True:
+            if len(polls.arrivals) >= settings.min_updates:
+                yield Turn("aggregate", poll)
+                polls.decode_arrivals()
+                if enough := len(polls.arrivals) >= settings.min_updates:
+                    yield from _commit(poller, poll, opened, now)
+                yield Turn("aggregated", poll)
+                if enough:
+                    return
+            if clock() >= retry_at:
+                break
             yield retry_at
             yield from poller.wait(poll, deadline)
-        if len(answers.arrivals) >= settings.min_updates:
-            break
         divergence.after_failed_attempt(poll, poller.candidates(), attempt == poller.attempts)
         _say_why_waiting(poller, poll, attempt)
-    poller.close()
-    unasked = poller.regulars - invited if invited else set()
-    poller.regulars = expected(unasked | poll.answers.keys() | answers.arrivals.keys())
-    traffic = answers.take_traffic()
-    run.commit(
-        answers.take_arrivals(),
-        lambda: traffic | {"seconds": round(clock() - opened, 4), "time": round(now, 3)},
+
+
+def _commit(poller: Poller, poll: Poll, opened: float, asked: float) -> Phase:
+    polls = poller.polls
+    polls.close()
+    unasked = poller.regulars - poll.invited if poll.invited else set()
+    poller.regulars = expected(unasked | poll.answers.keys() | polls.arrivals.keys())
+    traffic = polls.take_traffic()
+    poller.run.commit(
+        polls.take_arrivals(),
+        lambda: traffic | {"seconds": round(poller.clock() - opened, 4), "time": round(asked, 3)},
     )
+    if poll.inspected:
+        yield from measure_buffers(poller)
 
 
 def _say_why_waiting(poller: Poller, poll: Poll, attempt: int) -> None:
-    arrivals, giving_up = poller.answers.arrivals, attempt == poller.attempts
+    arrivals, giving_up = poller.polls.arrivals, attempt == poller.attempts
     text = (
         f"Round {poll.round + 1} {'has failed' if giving_up else 'is waiting'}: it needs "
         f"{count_of(poller.run.settings.min_updates, 'update')} and has {len(arrivals)}."
     )
-    if idle := [device for device in poll.answers if device not in arrivals]:
+    if idle := [device for device in poll.answers if device not in arrivals and device.note]:
         text += f" {idle[0].name} says: {idle[0].note}"  # Last, as it has its own punctuation.
     if giving_up:
         raise FlareError(text)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import TypedDict
 
-from flare_server.storage.journal import DeviceRecord
+from flare_server.storage.roster import DeviceRecord
 
 TROUBLES = ("failing", "offline", "silent", "unfinished", "slow")
 """The gravest first."""
@@ -21,6 +21,8 @@ MISSED_DRAWS = 12
 
 
 class DeviceStatus(TypedDict):
+    """A row of the table of devices."""
+
     id: int
     name: str
     state: str
@@ -37,6 +39,8 @@ class DeviceStatus(TypedDict):
 
 @dataclass(frozen=True)
 class Circumstances:
+    """What a device's record is judged against."""
+
     round: int
     now: float
     """For a run that has ended, when it did."""
@@ -83,24 +87,19 @@ def _state(device: DeviceRecord, run: Circumstances, slow_after: float) -> str:
     left_out = run.round - device.counted >= may_miss
     # Time between paced rounds is free, so a device that uses some of it holds nobody up.
     slow = device.seconds > max(slow_after, run.every / 2)
-    if device.state == "failed":
+    # One that failed in every round still takes the final model.
+    if device.outcome == "finished" and device.errors and not device.updates:
         return "failing"
-    if device.state == "finished":
-        # One that failed in every round still takes the final model.
-        return "failing" if device.errors and not device.updates else "finished"
-    if device.state == "revoked":
-        return "revoked"
+    if device.outcome in ("failing", "finished", "revoked"):
+        return device.outcome
     if run.complete:
         return "unfinished"
-    if device.state == "offline":
+    if device.activity == "offline":
         due_back = 1.5 * run.every + SLOW_MARGIN
         return "resting" if run.every and quiet_for <= due_back else "offline"
-    if device.state == "training" and left_out:
-        if quiet_for > max(SHORTEST_SILENCE, slow_after, 2 * run.every):
-            return "silent"
-        # Asking a device again marks it as training, whatever it answered last time.
-        if device.note and not slow:
-            return "failing" if device.errors else "sitting out"
-    if device.state not in ("training", "ready"):
-        return device.state
-    return "slow" if slow else device.state if run.live else "connected at the end"
+    overdue = quiet_for > max(SHORTEST_SILENCE, slow_after, 2 * run.every)
+    if device.activity == "training" and left_out and overdue:
+        return "silent"
+    if device.outcome or device.activity == "catching up":
+        return device.outcome or device.activity
+    return "slow" if slow else device.activity if run.live else "connected at the end"

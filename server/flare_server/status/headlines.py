@@ -25,6 +25,8 @@ TREND_TONES: dict[str, Tone] = {
 
 
 class Headline(TypedDict):
+    """One of the tiles at the top."""
+
     title: str
     figure: str
     verdict: str

@@ -1,14 +1,12 @@
 """A run's totals and curves, kept up with metrics.jsonl in bounded memory."""
 
-import json
 import math
 from collections import deque
 from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
-from flare_server.storage import metrics_file
-from flare_server.storage.journal import Record
+from flare_server.storage.metrics_file import MetricsFile, Record
 
 MOST_POINTS = 400
 MOST_CURVES = 128
@@ -17,6 +15,8 @@ TRAIN_LOSS = "training loss"
 
 
 class Point(NamedTuple):
+    """A value, and what the run had cost by then."""
+
     round: int
     seconds: float
     bytes: int
@@ -52,8 +52,10 @@ class Curve:
 
 
 class History:
+    """Follows the file as it grows."""
+
     def __init__(self, run: Path) -> None:
-        self._path = run / metrics_file.NAME
+        self._file = MetricsFile(run)
         self._forget()
 
     def _forget(self) -> None:
@@ -74,22 +76,16 @@ class History:
 
     def refresh(self, resumed_after: Container[int] = (), every: float = 0) -> None:
         """Read the lines that are new, or all of them if the file has been rewritten."""
-        if not self._path.exists():
+        lines = self._file.lines(self._offset - len(self._last_line))
+        if self._last_line and next(lines, (b"",))[0] != self._last_line:
             self._forget()
-            return
-        with self._path.open("rb") as lines:
-            lines.seek(self._offset - len(self._last_line))
-            if lines.read(len(self._last_line)) != self._last_line:
-                self._forget()
-                lines.seek(0)
-            for line in lines:
-                if not line.endswith(b"\n"):
-                    break  # It is still being written.
-                self._offset, self._last_line = self._offset + len(line), line
-                try:
-                    self._add(json.loads(line.decode()), resumed_after, every)
-                except (ValueError, KeyError, TypeError, AttributeError):
-                    self.unreadable += 1
+            lines = self._file.lines()
+        for line, record in lines:
+            self._offset, self._last_line = self._offset + len(line), line
+            try:
+                self._add(record or {}, resumed_after, every)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                self.unreadable += 1
 
     def _add(self, record: Record, resumed_after: Container[int], every: float) -> None:
         round, time, seconds = int(record["round"]), record["time"] + 0.0, record["seconds"] + 0.0

@@ -25,6 +25,8 @@ STALL_FACTOR = 5
 
 
 class Learning(TypedDict):
+    """How the leading metric has moved."""
+
     trend: Trend
     metric: str | None
     first: float | None
@@ -34,6 +36,8 @@ class Learning(TypedDict):
 
 
 class Traffic(TypedDict):
+    """The run's payload so far."""
+
     up_bytes: int
     down_bytes: int
     dense_bytes: int
@@ -87,16 +91,16 @@ class RunReader:
         # Asked first: a server that ends after this has written its last state by then.
         live = is_live(self.folder)
         with _opened(journal_path(self.folder)) as journal:
-            facts, records = journal.facts(), journal.devices()
-        if "settings" not in facts:
+            facts, records = journal.facts, journal.devices()
+        if not facts.settings:
             raise TransientError(f"The run in {self.folder} has not begun. See its server's log.")
-        settings, history = facts["settings"], self.history
+        settings, history = facts.settings, self.history
         every, rounds = parse_duration(settings["every"]), settings["rounds"]
-        history.refresh(set(facts.get("resumed_after", ())), every)
+        history.refresh(set(facts.resumed_after), every)
         last, pace = history.last, history.pace
         round = last.get("round", 0)
         last_round_at = last["time"] + last["seconds"] if last else None
-        state = facts["state"]
+        state: str = facts.state
         if state in ("waiting", "running") and not live:
             state = "interrupted"
         live = live and state in ("waiting", "running")
@@ -110,14 +114,14 @@ class RunReader:
         run = Circumstances(round, now, state == "complete", every, settings["sample"], live)
         devices = assess(records, run)
         known_end = state == "running" and rounds and pace is not None
-        weights = facts["trained_weights"]
+        weights = facts.trained_weights
         return Status(
             format=FORMAT,
             name=self.folder.resolve().name,
-            task=facts["task"],
+            task=facts.task,
             state=state,
             live=live,
-            cause=facts.get("cause", "") if state == "diverged" else "",
+            cause=facts.cause if state == "diverged" else "",
             as_of=now,
             round=round,
             rounds=rounds,

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from flare_common.errors import FlareError
-from flare_server.storage.journal import Record
+from flare_server.storage.metrics_file import Record
 
 FOLDER = "tensorboard"
 FLUSH_EVERY = 10

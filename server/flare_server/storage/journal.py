@@ -2,48 +2,26 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from flare_common.errors import FlareError, TransientError
+from flare_server.storage.facts import Facts
+from flare_server.storage.metrics_file import Record
+from flare_server.storage.roster import Activity, DeviceRecord
 
-FORMAT = 1
+FORMAT = 2
 DELTA_OVERHEAD = 3
 """What a delta costs on the wire beyond its payload, so that even empty ones add up."""
 
-Record = dict[str, Any]
-"""A line of metrics.jsonl."""
-
-
-@dataclass(slots=True, eq=False)
-class DeviceRecord:
-    id: int
-    identity: str
-    name: str = ""
-    state: str = "offline"
-    """offline, catching up, ready, training, sitting out, failed, finished or revoked."""
-    counted: int = 0
-    """The round that its last counted update was trained for."""
-    updates: int = 0
-    finished: int = 0
-    """The last round of a complete run that it is known to hold."""
-    last_contact: float = 0.0
-    seconds: float = 0.0
-    """From asking for its last update to receiving it."""
-    up_bytes: int = 0
-    down_bytes: int = 0
-    examples: int = 0
-    residual_norm: float = 0.0
-    errors: int = 0
-    note: str = ""
-    """Its last error, or why it last sat out."""
-
 
 class CountedUpdate(NamedTuple):
+    """An update as it was aggregated."""
+
     device: int
     trained_for: int
     weight: float
@@ -52,6 +30,8 @@ class CountedUpdate(NamedTuple):
 
 
 class Round(NamedTuple):
+    """A round's delta, the digest of the model after it, and how many devices had ever counted."""
+
     round: int
     delta: bytes
     digest: str
@@ -59,6 +39,7 @@ class Round(NamedTuple):
 
 
 DEVICE_COLUMNS = [column.name for column in fields(DeviceRecord)]
+FACTS = [fact.name for fact in fields(Facts)]
 SCHEMA = f"""
 BEGIN;
 CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT);
@@ -79,6 +60,8 @@ def journal_path(run: Path) -> Path:
 
 
 class Journal:
+    """`facts` is read on opening, and written by `save`."""
+
     def __init__(self, path: Path, *, read_only: bool = False, durable: bool = True) -> None:
         self._path = path
         with self._explained():
@@ -92,15 +75,22 @@ class Journal:
                 self._db.execute("PRAGMA journal_mode = WAL")
                 if not version:
                     self._db.executescript(SCHEMA)
+                self._migrate()
+        self._stored = dict(self._rows("SELECT * FROM facts"))
+        self.facts = Facts(**{k: json.loads(v) for k, v in self._stored.items() if k in FACTS})
 
     def close(self) -> None:
         self._db.close()
 
-    def facts(self) -> dict[str, Any]:
-        return {key: json.loads(value) for key, value in self._rows("SELECT * FROM facts")}
-
     def devices(self) -> list[DeviceRecord]:
-        return [DeviceRecord(*row) for row in self._rows("SELECT * FROM devices ORDER BY id")]
+        columns, devices = self._device_columns(), []
+        for row in self._rows("SELECT * FROM devices ORDER BY id"):
+            values = {k: v for k, v in zip(columns, row, strict=True) if v is not None}
+            if state := values.pop("state", None):  # Format 1 had this one column for both.
+                busy = state in get_args(Activity)
+                values["activity" if busy else "outcome"] = state.replace("failed", "failing")
+            devices.append(DeviceRecord(**values))
+        return devices
 
     def last_round(self) -> int:
         return int(self._rows("SELECT max(round) FROM rounds")[0][0])
@@ -112,6 +102,10 @@ class Journal:
     def records(self) -> list[Record]:
         """The lines that metrics.jsonl may not hold safely yet."""
         return [json.loads(text) for (text,) in self._rows("SELECT record FROM records")]
+
+    def last_record(self) -> Record:
+        rows = self._rows("SELECT record FROM records ORDER BY round DESC LIMIT 1")
+        return dict(json.loads(rows[0][0])) if rows else {}
 
     def updates(self, round: int) -> list[CountedUpdate]:
         """In the order in which they were aggregated."""
@@ -155,13 +149,17 @@ class Journal:
         with self._explained(), self._db:
             yield
 
-    def put_facts(self, facts: Mapping[str, Any]) -> None:
-        rows = [(key, json.dumps(value)) for key, value in facts.items()]
-        self._db.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
-
-    def put_devices(self, devices: Iterable[DeviceRecord]) -> None:
-        statement = f"REPLACE INTO devices VALUES ({', '.join('?' * len(DEVICE_COLUMNS))})"
-        self._db.executemany(statement, map(attrgetter(*DEVICE_COLUMNS), devices))
+    def save(self, devices: Collection[DeviceRecord] = ()) -> None:
+        """Write the facts that have changed, and these devices. It ends an open transaction."""
+        facts = {name: json.dumps(getattr(self.facts, name)) for name in FACTS}
+        places = ", ".join("?" * len(DEVICE_COLUMNS))
+        with self.transaction():
+            if changed := facts.items() - self._stored.items():
+                self._db.executemany("REPLACE INTO facts VALUES (?, ?)", changed)
+            if devices:
+                statement = f"REPLACE INTO devices ({', '.join(DEVICE_COLUMNS)}) VALUES ({places})"
+                self._db.executemany(statement, map(attrgetter(*DEVICE_COLUMNS), devices))
+        self._stored = facts
 
     def put_record(self, record: Record) -> None:
         self._db.execute(
@@ -179,13 +177,25 @@ class Journal:
 
     def forget(self, through: int, model_bytes: int) -> None:
         """Drop old rounds, but for deltas that are a cheaper way to catch up than the model."""
-        self._db.execute("DELETE FROM updates WHERE round <= ?", (through,))
-        self._db.execute("DELETE FROM records WHERE round <= ?", (through,))
-        self._db.execute(
-            """DELETE FROM rounds WHERE round < min(?, (SELECT round FROM rounds WHERE bytes_so_far
-            >= (SELECT bytes_so_far FROM rounds ORDER BY round DESC LIMIT 1) - ? LIMIT 1))""",
-            (through, model_bytes),
-        )
+        with self.transaction():
+            self._db.execute("DELETE FROM updates WHERE round <= ?", (through,))
+            self._db.execute("DELETE FROM records WHERE round <= ?", (through,))
+            self._db.execute(
+                """DELETE FROM rounds WHERE round < min(?, (SELECT round FROM rounds
+                WHERE bytes_so_far >= (SELECT bytes_so_far FROM rounds ORDER BY round DESC LIMIT 1)
+                - ? LIMIT 1))""",
+                (through, model_bytes),
+            )
+            self.facts.forgotten = through
+            self.save()
+
+    def _migrate(self) -> None:
+        if missing := set(DEVICE_COLUMNS) - set(self._device_columns()):
+            added = "".join(f"ALTER TABLE devices ADD {column};" for column in sorted(missing))
+            self._db.executescript(f"BEGIN; {added} PRAGMA user_version = {FORMAT}; COMMIT;")
+
+    def _device_columns(self) -> list[str]:
+        return [row[1] for row in self._rows("PRAGMA table_info(devices)")]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._explained():

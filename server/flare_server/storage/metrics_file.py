@@ -3,51 +3,65 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from flare_common.errors import TransientError
-from flare_server.storage.journal import Record
 
-NAME = "metrics.jsonl"
+Record = dict[str, Any]
+"""One round's line."""
 
 
 class MetricsFile:
-    def __init__(self, run: Path, safe_through: int, records: Iterable[Record]) -> None:
+    """The one reader and writer of a run's metrics.jsonl."""
+
+    def __init__(self, run: Path) -> None:
+        self.path = run / "metrics.jsonl"
+
+    def lines(self, offset: int = 0) -> Iterator[tuple[bytes, Record | None]]:
+        """Each whole line from `offset` on, and its record unless it is damaged."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if line.endswith(b"\n"):  # Or it is being written, or a crash cut it short.
+                    yield line, _record_in(line)
+
+    def records(self) -> list[Record]:
+        return [record for _, record in self.lines() if record]
+
+    def rewrite(self, safe_through: int, records: Iterable[Record]) -> None:
         """Keep the lines up to round `safe_through`, and put `records` after them."""
-        self._path = run / NAME
-        with self._explained():
-            self._file = self._path.open("ab", buffering=0)
-            with self._path.open("rb") as lines:
-                self._file.truncate(_length_through(safe_through, lines))
+        with self._opened() as file:
+            length = kept = 0
+            for line, record in self.lines() if safe_through else ():
+                length += len(line)
+                if record and record["round"] <= safe_through:
+                    kept = length
+                    if record["round"] == safe_through:
+                        break
+            file.truncate(kept)
         self.append(*records)
 
     def append(self, *records: Record) -> None:
-        text = "".join(json.dumps(record) + "\n" for record in records).encode()
-        with self._explained():
-            while text:
-                text = text[self._file.write(text) :]
+        with self._opened() as file:
+            file.write("".join(json.dumps(record) + "\n" for record in records).encode())
 
     def flush(self) -> None:
-        with self._explained():
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
+        with self._opened() as file:
+            os.fsync(file.fileno())
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _opened(self) -> Iterator[BinaryIO]:
         try:
-            yield
+            with self.path.open("ab") as file:
+                yield file
         except OSError as error:
-            raise TransientError(f"Cannot write {self._path}: {error.strerror}.") from error
+            raise TransientError(f"Cannot write {self.path}: {error.strerror}.") from error
 
 
-def _length_through(round: int, lines: Iterable[bytes]) -> int:
-    length = 0
-    for line in lines:
-        number = line.removeprefix(b'{"round": ').partition(b",")[0]
-        if not (line.endswith(b"\n") and number.isdigit() and int(number) <= round):
-            break
-        length += len(line)
-    return length
+def _record_in(line: bytes) -> Record | None:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        record: Record = json.loads(line.decode())
+        return record if type(record["round"]) is int else None
+    return None

@@ -3,45 +3,96 @@
 import json
 import logging
 import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
+from flare_common.algorithms import find_algorithm
 from flare_common.errors import FlareError
-from flare_common.model.weights import Weights
-from flare_common.protocol.brief import layout_in
+from flare_common.model.weights import Weights, best_processor
+from flare_common.protocol.brief import layout_in, read_digests, write_brief
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import FIXED_FOR_A_RUN, Settings
+from flare_common.site import Site
+from flare_common.storage.files import owning
 from flare_common.task import Task
 from flare_server.aggregation.global_model import GlobalModel
-from flare_server.storage import metrics_file
+from flare_server.storage.checkpoints import Checkpoints
+from flare_server.storage.facts import Facts
+from flare_server.storage.first_model import load_init
 from flare_server.storage.journal import Journal, journal_path
 from flare_server.storage.kept_models import KeptModels
+from flare_server.storage.metrics_file import MetricsFile
+from flare_server.storage.roster import Roster
+from flare_server.storage.run import Run
 
 log = logging.getLogger(__name__)
 
+MAX_PAYLOAD = 900_000_000
+"""SQLite holds no longer value."""
 
-def checked_settings(folder: Path, journal: Journal, task: Task, settings: Settings) -> Settings:
-    """Refuse what does not fit the folder's past, before any time goes into the model."""
-    done, facts, lines = journal.last_round(), journal.facts(), folder / metrics_file.NAME
-    if not done:
-        if (lines.is_file() and lines.stat().st_size) or any(KeptModels(folder).rounds()):
+
+@contextmanager
+def open_run(
+    folder: Path,
+    task: Task,
+    settings: Settings,
+    data: Path | None = None,
+    *,
+    durable: bool = True,
+    wait: float = 0,
+) -> Iterator[Run]:
+    """Begin a run in `folder`, or resume the one there. Waits up to `wait` s for its lock."""
+    algorithm, state = find_algorithm(settings.algorithm), journal_path(folder).parent
+    if data is not None and not data.exists():
+        raise FlareError(f"--data {data} does not exist.")
+    with owning(state, wait), closing(Journal(journal_path(folder), durable=durable)) as journal:
+        done, facts, kept = journal.last_round(), journal.facts, KeptModels(folder)
+        lines = MetricsFile(folder).path
+        if done:  # Refused before any time goes into the model.
+            settings = _fitting_the_past(facts, done, task, settings)
+        elif (lines.is_file() and lines.stat().st_size) or any(kept.rounds()):
             raise FlareError(
                 f"{folder} holds results but not their journal. Give the run a new folder."
             )
-        return settings
+        site = Site(data, state=state / "task", options=settings.task)
+        site.state.mkdir(exist_ok=True)
+        module = task.seeded_model(site, settings.seed)
+        if settings.init and not done:
+            load_init(module, settings.init)
+        weights = Weights(module, best_processor())
+        layout = weights.layout
+        settings = settings.for_model(layout.size, len(layout.trained))
+        if algorithm.compressor(layout, settings).limit > MAX_PAYLOAD:
+            raise FlareError("An update could exceed the limit of 900 MB. Send fewer entries.")
+        # The journal's rounds replay under the settings that they ran with.
+        model = GlobalModel(weights, Settings.model_validate(facts.settings) if done else settings)
+        checkpoints = Checkpoints(state, model)
+        if done:
+            _resume(journal, checkpoints, kept, model, settings)
+        else:
+            checkpoints.save()
+            _begin(facts, model, task, settings)
+        origin = read_digests(bytes.fromhex(facts.origin), layout)
+        brief = write_brief(bytes.fromhex(facts.run), task, settings, layout, origin)
+        facts.settings, facts.state = settings.model_dump(mode="json"), "waiting"
+        facts.layout = wire.Brief(tensors=brief.tensors).SerializeToString().hex()
+        devices, record = Roster(journal.devices(), done), journal.last_record()
+        run = Run(
+            folder, task, site, settings, brief, model, journal, checkpoints, kept, devices, record
+        )
+        run.save()
+        if not done:
+            run.keep_model({})  # The last good model, should the first rounds diverge.
+        yield run
+
+
+def _fitting_the_past(facts: Facts, done: int, task: Task, settings: Settings) -> Settings:
     # Leaving --init out is no change: it has done its work.
-    init = settings.init or facts["settings"]["init"]
+    init = settings.init or facts.settings["init"]
     settings = settings.model_copy(update={"init": init and Path(init)})
-    was, now = facts["settings"], settings.model_dump(mode="json")
-    pairs = {key: (was[key], now[key]) for key in FIXED_FOR_A_RUN}
-    pairs["the task"] = (facts["task"], task.name)
-    pairs["the task's version"] = (facts["task_version"], task.version)
-    for name, (before, after) in pairs.items():
-        if before != after:
-            raise FlareError(
-                f"{name} cannot change in mid-run, from {before!r} to {after!r}. "
-                "Change it back, or give the run a new folder."
-            )
+    if change := _forbidden_change(facts, task, settings):
+        raise FlareError(f"{change}. Change it back, or give the run a new folder.")
     if settings.rounds is not None and settings.rounds < done:
         raise FlareError(
             f"rounds cannot be {settings.rounds}: this run has done {done}. "
@@ -50,43 +101,44 @@ def checked_settings(folder: Path, journal: Journal, task: Task, settings: Setti
     return settings
 
 
-def begin(
-    folder: Path, journal: Journal, task: Task, weights: Weights, settings: Settings
-) -> GlobalModel:
-    model = GlobalModel(journal_path(folder).parent, weights, settings)
-    model.save_origin()
-    facts = {
-        "fixed": settings.model_dump(mode="json", include={*FIXED_FOR_A_RUN}),
-        "task": task.name,
-        "task_version": task.version,
-        "origin": model.replica.digests.tobytes().hex(),
-        "trained_weights": weights.layout.size,
-        "forgotten": 0,
-    }
+def _forbidden_change(facts: Facts, task: Task, settings: Settings) -> str | None:
+    now = settings.model_dump(mode="json")
+    pairs = {key: (facts.settings.get(key), now[key]) for key in FIXED_FOR_A_RUN}
+    pairs["the task"] = (facts.task, task.name)
+    pairs["the task's version"] = (facts.task_version, task.version)
+    for name, (before, after) in pairs.items():
+        if before != after:
+            return f"{name} cannot change in mid-run, from {before!r} to {after!r}"
+    return None
+
+
+def _begin(facts: Facts, model: GlobalModel, task: Task, settings: Settings) -> None:
+    origin = model.replica.digests.tobytes().hex()
     # Before its first round a run may become another, but a mere restart leaves it the same.
-    if not facts.items() <= journal.facts().items():
-        with journal.transaction():
-            journal.put_facts(facts | {"run": secrets.token_hex(8)})
-    return model
+    if origin != facts.origin or _forbidden_change(facts, task, settings):
+        facts.run = secrets.token_hex(8)
+    facts.task, facts.task_version = task.name, task.version
+    facts.origin, facts.trained_weights = origin, model.weights.layout.size
 
 
-def resume(
-    folder: Path, journal: Journal, weights: Weights, settings: Settings
-) -> tuple[GlobalModel, dict[str, Any]]:
-    """Returns the model after the journal's last round, and the settings that have changed."""
-    facts = journal.facts()
-    began_with = layout_in(wire.Brief.FromString(bytes.fromhex(facts["layout"])))
-    if difference := weights.layout.difference(began_with, "the run's"):
+def _resume(
+    journal: Journal,
+    checkpoints: Checkpoints,
+    kept: KeptModels,
+    model: GlobalModel,
+    settings: Settings,
+) -> None:
+    facts, layout = journal.facts, model.weights.layout
+    began_with = layout_in(wire.Brief.FromString(bytes.fromhex(facts.layout)))
+    if difference := layout.difference(began_with, "the run's"):
         raise FlareError(f"The task's model has changed: {difference}. Start a new run.")
-    before = Settings.model_validate(facts["settings"])
-    # The journal's rounds replay under the settings that they ran with.
-    model = GlobalModel(journal_path(folder).parent, weights, before)
-    model.restore(journal)
+    checkpoints.restore(journal)
+    if newest := kept.newest([spec.name for spec in layout.travelling]):
+        model.buffers_round, model.buffers = newest
     log.info("Resuming after round %d.", model.replica.round)
-    was, now = before.model_dump(mode="json"), settings.model_dump(mode="json")
-    changes = {key: now[key] for key in now if now[key] != was[key]}
-    if changes:
+    was, now = (s.model_dump(mode="json") for s in (model.aggregator.settings, settings))
+    if changes := {key: now[key] for key in now if now[key] != was[key]}:
         log.info("Changed settings: %s", json.dumps(changes))
-        model.snapshot()
+        checkpoints.save()
         model.aggregator.settings = settings
-    return model, changes
+        facts.changed = facts.changed | changes

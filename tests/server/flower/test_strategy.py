@@ -185,8 +185,8 @@ def test_mistakes_are_refused_at_once(tmp_path):
         strategy(tmp_path, TINY_TASK).start()
     with pytest.raises(FlareError, match=r"'0\.weight'"):
         strategy(tmp_path, model=torch.nn.Linear(1, 1)).start(grid, arrays)
-    with pytest.raises(FlareError, match="wrap"):
-        strategy(tmp_path).configure_train(1, arrays, ConfigRecord(), grid)
+    with pytest.raises(FlareError, match="No run is open"):
+        strategy(tmp_path).configure_train(2, arrays, ConfigRecord(), grid)
 
 
 def test_weights_outside_the_pulled_optimiser_lose_nothing_of_their_residual(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from flare_server.aggregation import global_model
+from flare_server.storage import checkpoints
 from rigs import tiny_task
 from rigs.rig import Rig
 
@@ -91,7 +91,7 @@ def test_a_replica_that_has_drifted_is_repaired(rig):
 
 
 def test_a_power_cut_after_the_journal_forgot_clears_the_residual(rig, monkeypatch):
-    monkeypatch.setattr(global_model, "SNAPSHOT_ROUNDS", 2)
+    monkeypatch.setattr(checkpoints, "EVERY_ROUNDS", 2)
     rig.serve(uplink="32B").until(2)
     rig.devices[1].save()
     rig.until(12)

@@ -6,7 +6,7 @@ from flare_server.rounds.deadlines import SHORTEST_DEADLINE
 
 
 def test_the_first_round_waits_for_min_devices(rig):
-    rig.serve(nodes=[0, 1], rounds=2).until(lambda: len(rig.server.sessions.ready) == 2)
+    rig.serve(nodes=[0, 1], rounds=2).until(lambda: len(rig.server.poller.sessions.ready) == 2)
     assert not any(request.HasField("train") for _, request in rig.requests)
     rig.connect(2)
     assert [line["devices"] for line in rig.until().records()] == [3, 3]
@@ -20,11 +20,16 @@ def test_a_hung_device_costs_one_deadline(rig):
     assert sorted(seconds)[-2] < 1
 
 
-def test_an_always_slow_device_contributes_without_setting_the_pace(rig):
+def test_a_slow_device_that_meets_the_deadline_counts_in_every_round(rig):
     rig.seconds[2] = 3
-    rig.serve(rounds=200).until()
+    assert {line["devices"] for line in rig.serve(rounds=20).until().records()} == {3}
+
+
+def test_a_device_that_always_misses_the_deadline_contributes_without_setting_the_pace(rig):
+    rig.seconds[2] = 3
+    rig.serve(rounds=200, deadline="1s").until()
     assert rig.now < 45
-    assert rig.record_of(2).updates >= 8
+    assert rig.record_of(2).updates >= 7
     assert rig.holds_the_model(2)
 
 
@@ -49,7 +54,7 @@ def test_paced_rounds_wait_for_devices_that_hung_up_between_them(rig):
     rig.serve(rounds=3, every="30m").until(1)
     assert rig.requests[-1][1].rest >= 1799
     rig.disconnect(1)
-    rig.until(lambda: rig.now > 1800.25 or rig.server.answers.arrivals)
+    rig.until(lambda: rig.now > 1800.25 or rig.server.poller.polls.arrivals)
     rig.connect(1)
     lines = rig.until().records()
     assert [line["devices"] for line in lines] == [3, 3, 3]
@@ -82,14 +87,14 @@ def test_nothing_waits_for_a_revoked_device(rig, every):
     lines = rig.until().records()
     assert lines[-1]["devices"] == 2 and max(line["seconds"] for line in lines) < 1
     assert rig.now - lines[-1]["time"] < 1
-    assert rig.record_of(2).state == "revoked"
+    assert rig.record_of(2).outcome == "revoked"
 
 
 def test_a_resuming_run_stops_waiting_for_a_device_that_was_revoked_meanwhile(rig):
     rig.serve(rounds=6, min_devices=2).until(3)
     rig.serve(nodes=[0, 1], rounds=6, min_devices=2).revoke(2)
     assert rig.until().now < 5
-    assert rig.serve(nodes=[], rounds=6).record_of(2).state == "revoked"
+    assert rig.serve(nodes=[], rounds=6).record_of(2).outcome == "revoked"
 
 
 def test_a_waiting_round_ends_its_line_with_the_devices_own_words(rig, caplog):

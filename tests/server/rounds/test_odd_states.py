@@ -12,7 +12,7 @@ from torch import nn
 
 from flare_common.errors import FlareError, TransientError
 from flare_common.protocol.wire import round_pb2 as wire
-from flare_server.storage.journal import DeviceRecord
+from flare_server.storage.roster import DeviceRecord
 from flare_server.transport import Joined, Received
 from rigs import tiny_task
 from rigs.rig import Rig
@@ -158,9 +158,9 @@ def test_a_stop_at_any_step_changes_nothing_of_the_final_model(tmp_path):
 def test_the_final_buffers_may_take_longer_than_any_deadline(rig):
     with_batchnorm(rig)
     rig.serve(rounds=2).until(1)
-    rig.until(lambda: rig.server.answers.arrivals)
+    rig.until(lambda: rig.server.poller.polls.arrivals)
     rig.seconds = dict.fromkeys(range(3), 1000)
-    rig.until(lambda: (rig.run.reported and rig.run.complete) or rig.now > 3000)
+    rig.until(lambda: (rig.run.complete and not rig.server.reporter.behind) or rig.now > 3000)
     assert ["metrics" in line for line in rig.records()] == [True, True]
 
 
@@ -168,7 +168,7 @@ def test_a_device_that_joins_during_evaluation_or_the_finish_gets_the_model(rig)
     with_batchnorm(rig)
     rig.seconds[0] = 5
     rig.serve(nodes=[0], min_devices=1, rounds=2).until(2).connect(1)
-    rig.until(lambda: rig.run.reported).connect(2)
+    rig.until(lambda: not rig.server.reporter.behind).connect(2)
     assert all(map(rig.until().holds_the_model, range(3)))
 
 

@@ -11,30 +11,41 @@ PACED = {"every": 1800}
     ("changes", "run", "state", "trouble"),
     [
         ({}, {}, "ready", False),
-        ({"state": "training"}, {"live": False}, "connected at the end", False),
-        ({"state": "failed"}, {}, "failing", True),
-        ({"state": "offline"}, {}, "offline", True),
-        ({"state": "revoked"}, {}, "revoked", False),
-        ({"state": "revoked"}, {"complete": True}, "revoked", False),
-        ({"state": "offline", "last_contact": NOW - 1900}, PACED, "resting", False),
-        ({"state": "offline", "last_contact": NOW - 3000}, PACED, "offline", True),
-        ({"state": "training", "errors": 1, "note": "once"}, {}, "training", False),
-        ({"state": "training", "errors": 5, "note": "again", "counted": 5}, {}, "failing", True),
-        ({"state": "training", "note": "on battery", "counted": 5}, {}, "sitting out", False),
-        ({"state": "training", "counted": 5, "last_contact": NOW - 99}, {}, "silent", True),
+        ({"activity": "training"}, {"live": False}, "connected at the end", False),
+        ({"outcome": "failing"}, {}, "failing", True),
+        ({"activity": "offline"}, {}, "offline", True),
+        ({"outcome": "revoked"}, {}, "revoked", False),
+        ({"outcome": "revoked"}, {"complete": True}, "revoked", False),
+        ({"activity": "offline", "last_contact": NOW - 1900}, PACED, "resting", False),
+        ({"activity": "offline", "last_contact": NOW - 3000}, PACED, "offline", True),
+        ({"activity": "training", "errors": 1, "note": "once"}, {}, "training", False),
         (
-            {"state": "training", "counted": 5, "last_contact": NOW - 99},
+            {
+                "activity": "training",
+                "outcome": "failing",
+                "errors": 5,
+                "note": "again",
+                "counted": 5,
+            },
+            {},
+            "failing",
+            True,
+        ),
+        ({"activity": "training", "outcome": "sitting out"}, {}, "sitting out", False),
+        ({"activity": "training", "counted": 5, "last_contact": NOW - 99}, {}, "silent", True),
+        (
+            {"activity": "training", "counted": 5, "last_contact": NOW - 99},
             {"sample": 0.1},
             "training",
             False,
         ),
-        ({"state": "training", "counted": 0, "updates": 0}, {}, "training", False),
+        ({"activity": "training", "counted": 0, "updates": 0}, {}, "training", False),
         ({"seconds": 9}, {}, "slow", True),
         ({"seconds": 9}, PACED, "ready", False),
-        ({"state": "catching up", "counted": 0}, {}, "catching up", False),
-        ({"state": "finished", "errors": 1}, {"complete": True}, "finished", False),
-        ({"state": "finished", "errors": 9, "updates": 0}, {"complete": True}, "failing", True),
-        ({"state": "offline"}, PACED | {"complete": True}, "unfinished", True),
+        ({"activity": "catching up", "counted": 0}, {}, "catching up", False),
+        ({"outcome": "finished", "errors": 1}, {"complete": True}, "finished", False),
+        ({"outcome": "finished", "errors": 9, "updates": 0}, {"complete": True}, "failing", True),
+        ({"activity": "offline"}, PACED | {"complete": True}, "unfinished", True),
     ],
 )
 def test_a_device_among_sound_ones(changes, run, state, trouble):
@@ -44,5 +55,5 @@ def test_a_device_among_sound_ones(changes, run, state, trouble):
 
 
 def test_the_gravest_come_first_and_the_rest_in_natural_order():
-    fleet = [device(10), device(9), device(11, state="offline"), device(12, state="failed")]
+    fleet = [device(10), device(9), device(11, activity="offline"), device(12, outcome="failing")]
     assert [row["id"] for row in assess(fleet, Circumstances(10, NOW))] == [12, 11, 9, 10]

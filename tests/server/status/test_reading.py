@@ -22,7 +22,7 @@ NOW = BEGAN + 20
 @pytest.fixture
 def run(tmp_path):
     lines = [record(n, metrics={"accuracy": n / 20}) for n in range(1, 11)]
-    fleet = [device(1), device(2, name=MARKUP, state="failed", note="\x1b[2Jno\ndisk")]
+    fleet = [device(1), device(2, name=MARKUP, outcome="failing", note="\x1b[2Jno\ndisk")]
     return write_run(tmp_path / "run", lines, fleet, {"rounds": 100})
 
 

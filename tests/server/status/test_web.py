@@ -31,7 +31,7 @@ def ask(url, path, method="GET", headers=None):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(web, "FRESH_FOR", 0)
-    failed = [device(id, state="failed", name=AWKWARD, note=MARKUP) for id in range(2, 150)]
+    failed = [device(id, outcome="failing", name=AWKWARD, note=MARKUP) for id in range(2, 150)]
     lines = [record(1, time=time.time(), metrics={AWKWARD: 0.5, "loss": None})]
     return write_run(tmp_path / "run", lines, [device(1), *failed])
 

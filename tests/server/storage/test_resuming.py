@@ -8,15 +8,15 @@ from safetensors.torch import load_file
 from flare_common.algorithms import BUILT_IN
 from flare_common.errors import FlareError, TransientError
 from flare_common.settings import Settings
-from flare_server.aggregation import global_model
+from flare_server.storage import checkpoints
 from flare_server.storage.journal import Journal, journal_path
-from flare_server.storage.run import open_run
+from flare_server.storage.opening import open_run
 from rigs.rig import Rig
 
 
 @pytest.fixture(autouse=True)
 def frequent_snapshots(monkeypatch):
-    monkeypatch.setattr(global_model, "SNAPSHOT_ROUNDS", 5)
+    monkeypatch.setattr(checkpoints, "EVERY_ROUNDS", 5)
 
 
 def final_model(rig):
@@ -107,7 +107,7 @@ def test_a_damaged_snapshot_falls_back_on_the_one_before(rig):
     flip_a_bit(rig.run.folder / "state" / "snapshot-10.safetensors")
     assert rig.serve().run.model.replica.values.equal(model)
     flip_a_bit(rig.run.folder / "state" / "snapshot-5.safetensors")
-    with pytest.raises(FlareError, match="No snapshot"):
+    with pytest.raises(FlareError, match="No checkpoint"):
         rig.serve()
 
 

@@ -1,0 +1,37 @@
+"""A run's records as Flower's metrics."""
+
+import math
+
+from flwr.app import MetricRecord
+from flwr.serverapp.strategy import Result
+
+from flare_server.rounds.scoring import FROM_DEVICES, Scorer
+from flare_server.storage.metrics_file import MetricsFile, Record
+from flare_server.storage.run import Run
+
+
+def train_metrics(record: Record) -> MetricRecord:
+    return MetricRecord({k: record[k] for k in ("train_loss", "devices", "up_bytes", "down_bytes")})
+
+
+def add_history(result: Result, run: Run, scorer: Scorer) -> None:
+    """Fill in what `result` lacks, such as the rounds before the run was resumed."""
+    for record in MetricsFile(run.folder).records():
+        round, figures = record["round"], train_metrics(record)
+        result.train_metrics_clientapp.setdefault(round, figures).update(
+            {key: figures[key] for key in ("up_bytes", "down_bytes")}  # Evaluation adds to these.
+        )
+        for name, value in record.get("metrics", {}).items():
+            side = result.evaluate_metrics_serverapp
+            if not scorer.on_server:
+                side = result.evaluate_metrics_clientapp
+            elif scorer.on_devices and name.startswith(FROM_DEVICES):
+                side, name = result.evaluate_metrics_clientapp, name.removeprefix(FROM_DEVICES)
+            metrics = side.setdefault(round, MetricRecord())
+            metrics.setdefault(name, math.nan if value is None else value)
+    for name in (
+        "train_metrics_clientapp",
+        "evaluate_metrics_clientapp",
+        "evaluate_metrics_serverapp",
+    ):
+        setattr(result, name, dict(sorted(getattr(result, name).items())))

@@ -1,0 +1,36 @@
+"""What the journal records of a run as a whole."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(slots=True)
+class Facts:
+    """Each is stored as JSON under its name. A journal that lacks one gets the default."""
+
+    run: str = ""
+    """The run's random identity, in hex."""
+    task: str = ""
+    task_version: str = ""
+    layout: str = ""
+    """The model's tensors, as a brief in hex."""
+    origin: str = ""
+    """The digests of the first model's blocks, in hex."""
+    trained_weights: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    changed: dict[str, Any] = field(default_factory=dict)
+    """Settings that have changed since the last round."""
+    state: Literal["waiting", "running", "complete", "stopped", "diverged"] = "waiting"
+    cause: str = ""
+    """Why it diverged."""
+    resumed_after: list[int] = field(default_factory=list)
+    """The rounds after which a server started. The gap after one is not running time."""
+    forgotten: int = 0
+    """The last round whose updates and record the journal no longer holds."""
+    first_loss: float | None = None
+    usual_norm: float = 0.0
+    peak_norm: float = 0.0
+    unreported_down_bytes: int = 0
+    """Sent in a round that a stop cut short. It is asked again, but they are not sent again."""
+    train_configs: dict[str, str] = field(default_factory=dict)
+    """A strategy's train config as it was given, and as the last two rounds left it."""

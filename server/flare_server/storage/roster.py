@@ -1,0 +1,55 @@
+"""The devices that a run has met."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Activity = Literal["offline", "catching up", "ready", "training"]
+Outcome = Literal["", "sitting out", "failing", "finished", "revoked"]
+
+
+@dataclass(slots=True, eq=False)
+class DeviceRecord:
+    """A row of the journal. An older journal's rows get the defaults of the fields added since."""
+
+    id: int
+    identity: str
+    name: str = ""
+    activity: Activity = "offline"
+    """What its session is doing."""
+    outcome: Outcome = ""
+    """What came of its last job, unless that was an ordinary answer."""
+    counted: int = 0
+    """The round that its last counted update was trained for."""
+    updates: int = 0
+    finished: int = 0
+    """The last round of a complete run that it is known to hold."""
+    last_contact: float = 0.0
+    seconds: float = 0.0
+    """From asking for its last update to receiving it."""
+    up_bytes: int = 0
+    down_bytes: int = 0
+    examples: int = 0
+    residual_norm: float = 0.0
+    errors: int = 0
+    note: str = ""
+    """Its last error, or why it last sat out."""
+
+
+class Roster(dict[str, DeviceRecord]):
+    """The records by identity. Whoever changes one adds it to `unsaved`."""
+
+    def __init__(self, stored: Iterable[DeviceRecord], round: int) -> None:
+        super().__init__((device.identity, device) for device in stored)
+        self.unsaved = set(self.values())
+        for device in self.values():
+            device.activity = "offline"
+            if device.outcome != "revoked":
+                device.outcome = "finished" if device.finished == round > 0 else ""
+
+    def __missing__(self, identity: str) -> DeviceRecord:
+        return self.setdefault(identity, DeviceRecord(len(self) + 1, identity))
+
+    def conclude(self, device: DeviceRecord, outcome: Outcome) -> None:
+        device.outcome = outcome
+        self.unsaved.add(device)
