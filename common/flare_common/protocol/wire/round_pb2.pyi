@@ -202,7 +202,7 @@ class Buffers(_message.Message):
     def __init__(self, tensors: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Scores(_message.Message):
-    __slots__ = ("totals",)
+    __slots__ = ("totals", "examples")
     class Total(_message.Message):
         __slots__ = ("sum", "count")
         SUM_FIELD_NUMBER: _ClassVar[int]
@@ -218,8 +218,10 @@ class Scores(_message.Message):
         value: Scores.Total
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Scores.Total, _Mapping]] = ...) -> None: ...
     TOTALS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     totals: _containers.MessageMap[str, Scores.Total]
-    def __init__(self, totals: _Optional[_Mapping[str, Scores.Total]] = ...) -> None: ...
+    examples: int
+    def __init__(self, totals: _Optional[_Mapping[str, Scores.Total]] = ..., examples: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("text", "diverged")
