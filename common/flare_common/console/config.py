@@ -1,5 +1,6 @@
 """Settings from flags and TOML files, with errors that name the key."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,6 +11,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from flare_common.errors import FlareError, suggestion
 
 MAX_FILE_BYTES = 1_000_000
+MAX_DEPTH = 32
+MAX_INTEGER = 2**64
+
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
+_TOO_LONG = f"holds a whole number beyond {MAX_INTEGER:.1e}"
+# tomllib takes time and memory by the square of the number of parts in a dotted key.
+_ENDLESS_KEY = re.compile(r"""(\.[ \t]*+([\w-]++|"(\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){100}""")
 
 
 class Frozen(BaseModel):
@@ -27,12 +35,12 @@ def read_toml(path: Path | None) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise FlareError(f"{path} is over 1 MB, so it cannot be a settings file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return _parse(path.read_text(encoding="utf-8-sig"), str(path))
     except OSError as error:
         raise FlareError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise FlareError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except tomllib.TOMLDecodeError as error:
         raise FlareError(
             f'{path} is not valid TOML: {error}. Lines look like steps = 8 or uplink = "4kB".'
         ) from error
@@ -44,14 +52,48 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
-            raise FlareError(f"--set {assignment} has no value. Write --set KEY=VALUE.")
+            raise FlareError(f"--set {_short(assignment)} has no value. Write --set KEY=VALUE.")
         text = text.strip()
         try:
             toml = text.lower() if text.lower() in ("true", "false") else text
-            values[key] = tomllib.loads(f"value = {toml}")["value"]
+            values[key] = _parse(f"value = {toml}", _short(key))["value"]
         except tomllib.TOMLDecodeError:
             values[key] = text
     return values
+
+
+def _parse(toml: str, source: str) -> dict[str, Any]:
+    if _ENDLESS_KEY.search(toml):
+        raise _past_limit(source, _TOO_DEEP)
+    try:
+        values = tomllib.loads(toml)
+    except tomllib.TOMLDecodeError:
+        raise
+    except RecursionError:
+        raise _past_limit(source, _TOO_DEEP) from None
+    except ValueError:  # Python reads no whole number of thousands of digits.
+        raise _past_limit(source, _TOO_LONG) from None
+    _check_limits(values, source)
+    return values
+
+
+def _check_limits(value: object, source: str, depth: int = 0) -> None:
+    """Refuse what could later be neither printed nor stored."""
+    if depth > MAX_DEPTH:
+        raise _past_limit(source, _TOO_DEEP)
+    if isinstance(value, int) and abs(value) > MAX_INTEGER:
+        raise _past_limit(source, _TOO_LONG)
+    if isinstance(value, Mapping | list | tuple):
+        for part in (*value, *value.values()) if isinstance(value, Mapping) else value:
+            _check_limits(part, source, depth + 1)
+
+
+def _past_limit(source: str, fault: str) -> FlareError:
+    return FlareError(f"{source} {fault}, which no setting can be. Look for a slip in it.")
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 100 else f"{text[:100]}…"
 
 
 def combine(model: type[Model], *layers: Mapping[str, Any]) -> Model:
@@ -62,10 +104,12 @@ def combine(model: type[Model], *layers: Mapping[str, Any]) -> Model:
         for written, value in layer.items():
             if value is None:
                 continue
-            head, dot, option = written.strip().partition(".")
+            head, dot, option = str(written).strip().partition(".")
             key = head.lower().replace("-", "_").replace(" ", "_")
             if key not in model.model_fields:
-                raise FlareError(f"Unknown setting '{head}'. {suggestion(key, model.model_fields)}")
+                hint = suggestion(_short(key), model.model_fields)
+                raise FlareError(f"Unknown setting '{_short(head)}'. {hint}")
+            _check_limits(value, key)
             if (other := spellings.setdefault(key + dot + option, written)) != written:
                 raise FlareError(f"'{other}' and '{written}' are one setting. Keep one of them.")
             if dot:
@@ -81,4 +125,4 @@ def combine(model: type[Model], *layers: Mapping[str, Any]) -> Model:
         first = error.errors()[0]
         cause = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         key = ".".join(map(str, first["loc"][:2]))
-        raise FlareError(f"{key} cannot be {first['input']!r}: {cause}.") from error
+        raise FlareError(f"{key} cannot be {_short(repr(first['input']))}: {cause}.") from error

@@ -19,6 +19,8 @@ SECONDS = {
     }.items()
     for name in names.split()
 }
+LARGEST_SIZE = 10**15
+LONGEST_DURATION = 100 * 365 * 86400
 
 
 def _quantity(text: object, units: dict[str, int] | dict[str, float], example: str) -> float:
@@ -31,11 +33,15 @@ def _quantity(text: object, units: dict[str, int] | dict[str, float], example: s
 
 
 def parse_size(text: object) -> int:
-    return round(_quantity(text, BYTES, "112B or 4kB"))
+    if (size := _quantity(text, BYTES, "112B or 4kB")) > LARGEST_SIZE:
+        raise ValueError("the largest size is a million GB")
+    return round(size)
 
 
 def parse_duration(text: object) -> float:
-    return _quantity(text, SECONDS, "30s, 10m or 2h")
+    if (seconds := _quantity(text, SECONDS, "30s, 10m or 2h")) > LONGEST_DURATION:
+        raise ValueError("the longest duration is 100 years")
+    return seconds
 
 
 def format_size(size: float) -> str:

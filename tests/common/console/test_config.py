@@ -36,6 +36,44 @@ def test_a_bad_setting_is_named(values, message):
         combine(Settings, values)
 
 
+ABSURD = {
+    "lists": "[" * 3000 + "]" * 3000,
+    "shallower lists": "[" * 300 + "]" * 300,
+    "tables": "{a=" * 3000 + "1" + "}" * 3000,
+    "dotted key": "{" + "a." * 200_000 + "a=1}",
+    "quoted key": "{" + '"a" . ' * 100_000 + "a=1}",
+    "digits": "9" * 5000,
+    "hex": "0x" + "f" * 5000,
+    "fewer digits": "9" * 400,
+}
+
+
+@pytest.mark.parametrize("key", ["steps", "uplink", "task.width"])
+@pytest.mark.parametrize("text", ABSURD.values(), ids=ABSURD)
+def test_an_absurd_value_is_refused_in_a_line(tmp_path, key, text):
+    (path := tmp_path / "run.toml").write_text(f"{key} = {text}")
+    for read in (lambda: read_toml(path), lambda: read_assignments([f"{key}={text}"])):
+        with pytest.raises(FlareError, match=r"^.{,300} which no setting can be"):
+            read()
+
+
+def test_an_absurd_value_from_python_is_refused_in_a_line():
+    deep, endless = [], {}
+    for _ in range(3000):
+        deep = [deep]
+    endless["self"] = endless
+    long = "9" * 5000
+    for value in (deep, endless, 10**5000, long, f"{long}B", f"{long[:15]}GB", f"{long[:15]}w"):
+        for key in Settings.model_fields.keys() - {"algorithm", "app", "init"}:
+            with pytest.raises(FlareError, match=f"^{key}.{{,250}}$"):
+                combine(Settings, {key: value})
+
+
+def test_a_long_list_of_numbers_is_no_absurd_value():
+    weights = read_assignments([f"task.weights={[0.5] * 5000}"])
+    assert combine(Settings, weights).task == {"weights": [0.5] * 5000}
+
+
 def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
     path = tmp_path / "run.toml"
     path.write_bytes(b'\xef\xbb\xbfBatch-Size = 8\r\nalgorithm = "FedAvg "\r\n[task]\r\nA = 1\r\n')
