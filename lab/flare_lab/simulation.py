@@ -1,14 +1,15 @@
 """A whole fleet in one process: the same devices, server and bytes, with no sockets."""
 
-import os
 import random
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -59,14 +60,20 @@ class Allocator:
     def __init__(self, folder: Path, room: float) -> None:
         self._folder = folder
         self._room = room
+        for left_behind in folder.glob("mapped-*"):
+            left_behind.unlink()
 
     def __call__(self, size: int, processor: torch.device) -> Tensor:
         self._room -= 4 * size
         if self._room >= 0 or not size:
             return in_memory(size, processor)
-        with tempfile.NamedTemporaryFile(dir=self._folder) as file:
-            os.posix_fallocate(file.fileno(), 0, 4 * size)  # A full disk fails here, not later.
-            return torch.from_file(file.name, shared=True, size=size, dtype=torch.float32)
+        with tempfile.NamedTemporaryFile(dir=self._folder, prefix="mapped-", delete=False) as file:
+            for start in range(0, 4 * size, 1 << 20):  # A full disk fails here, not later.
+                file.write(bytes(min(1 << 20, 4 * size - start)))
+        mapped = torch.from_file(file.name, shared=True, size=size, dtype=torch.float32)
+        with suppress(PermissionError):  # Windows keeps a mapped file, until the next start.
+            Path(file.name).unlink()
+        return mapped
 
 
 def simulate(
@@ -93,7 +100,7 @@ def simulate(
     settings = settings.model_copy(update={"min_devices": len(sites), "every": 0.0})
     processor = best_processor()
     if memory is None:
-        memory = MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = MEMORY_SHARE * psutil.virtual_memory().total
 
     @cache
     def shared_weights() -> Weights:

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from flare_client.options import Options
+from flare_common.console.command import log_to_terminal
 from flare_common.console.units import format_size
 from flare_common.errors import EXIT_NEEDS_A_PERSON, FlareError
 from flare_common.storage.files import owning, replacing
@@ -23,8 +24,8 @@ CPU_BUILD = (
 )
 LESS_MEMORY = "Stop other programs, or have the server run with a smaller --set batch_size=N."
 DEATHS = {
-    signal.SIGILL: ("torch", f"It uses an instruction this processor lacks. Fix: {CPU_BUILD}."),
-    signal.SIGKILL: ("memory", f"The system killed the check, as when memory ends. {LESS_MEMORY}"),
+    "SIGILL": ("torch", f"It uses an instruction this processor lacks. Fix: {CPU_BUILD}."),
+    "SIGKILL": ("memory", f"The system killed the check, as when memory ends. {LESS_MEMORY}"),
 }
 
 
@@ -60,16 +61,22 @@ class Report:
 
 def check_device(options: Options) -> int:
     """Returns the exit code. A child does the work, since a bad torch takes its process along."""
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(examine(options)))
+    child = multiprocessing.get_context("spawn").Process(target=_examine_and_exit, args=[options])
     child.start()
     child.join()
-    assert child.exitcode is not None
-    if child.exitcode >= 0:
-        return child.exitcode
-    report, cause = Report(), signal.Signals(-child.exitcode)
-    crash = f"The check died of {cause.name}. Try a CPU build of torch: {CPU_BUILD}."
+    code = child.exitcode
+    assert code is not None
+    if 0 <= code <= EXIT_NEEDS_A_PERSON:
+        return code
+    report, cause = Report(), signal.Signals(-code).name if code < 0 else f"exit code {code:#x}"
+    crash = f"The check died of {cause}. Try a CPU build of torch: {CPU_BUILD}."
     report.fail(*DEATHS.get(cause, ("torch", crash)))
     return report.exit_code
+
+
+def _examine_and_exit(options: Options) -> None:
+    log_to_terminal()
+    sys.exit(examine(options))
 
 
 def examine(options: Options) -> int:

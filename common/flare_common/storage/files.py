@@ -15,7 +15,7 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
     """Yield a draft to write. `path` then holds either all of it or what it held before."""
     draft = path.with_name(f".{path.name}.draft")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         draft.unlink(missing_ok=True)
         draft.touch(mode)
         yield draft
@@ -30,9 +30,19 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
             draft.unlink()
 
 
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    """Make a folder and its parents, so that a power cut cannot take them back."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(mode, parents=True, exist_ok=True)
+    for path in new:
+        flush(path.parent)
+
+
 def flush(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder, and flushes only what is open for writing.
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -44,7 +54,7 @@ def owning(folder: Path, wait: float = 0) -> Iterator[Path]:
     """Create `folder` and keep other processes out of it."""
     lock = FileLock(folder / "lock", timeout=wait)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         lock.acquire()
     except Timeout:
         raise FlareError(

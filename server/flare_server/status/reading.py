@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -152,7 +153,8 @@ def _opened(path: Path) -> Iterator[Journal]:
     with ExitStack() as stack:
         # To read a journal that was closed cleanly, SQLite makes files beside it. If those
         # belonged to another user, the next server could not write them.
-        ours = path.stat().st_uid == os.geteuid() and os.access(path.parent, os.W_OK)
+        owner = sys.platform == "win32" or path.stat().st_uid == os.geteuid()
+        ours = owner and os.access(path.parent, os.W_OK)
         if not ours and not Path(f"{path}-wal").exists():
             path = Path(shutil.copy(path, stack.enter_context(TemporaryDirectory())))
         yield stack.enter_context(closing(Journal(path, read_only=True)))

@@ -4,6 +4,7 @@ import gzip
 import ipaddress
 import logging
 import math
+import os
 import socket
 import threading
 import time
@@ -15,7 +16,7 @@ from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from flare_common.errors import FlareError, printable
+from flare_common.errors import FlareError, TransientError, printable
 from flare_common.protocol.link import split_address
 from flare_server.status import page
 from flare_server.status.reading import RunReader, Status
@@ -68,14 +69,15 @@ def _listen(run: Path, address: str | None, names: list[str]) -> "_Server | None
     try:
         return _Server(run, *split_address(address), names)
     except OSError as error:
-        raise FlareError(
+        # At boot, the address may only be late.
+        raise (FlareError if isinstance(error, PermissionError) else TransientError)(
             f"The status page cannot listen on {address}: {error.strerror}. "
             "Give --status another address, or off."
         ) from error
 
 
 class _Server(ThreadingTCPServer):
-    allow_reuse_address = True
+    allow_reuse_address = os.name == "posix"  # Windows would share a port that is in use.
     daemon_threads = True
     request_queue_size = MOST_CONNECTIONS
 

@@ -1,11 +1,12 @@
 """A run's status, and the words that the terminal has for it."""
 
-import fcntl
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -65,8 +66,8 @@ def test_handing_out_the_final_model_is_no_stall(tmp_path):
 def test_a_reader_stuck_on_the_marker_does_not_hold_up_a_server(run):
     with marked_live(run):
         pass
-    with (run / "state" / "live").open() as marker:
-        fcntl.flock(marker, fcntl.LOCK_SH)
+    with closing(sqlite3.connect(run / "state" / "live")) as reader:
+        reader.executescript("BEGIN; SELECT * FROM sqlite_master")
         assert not is_live(run)
         with marked_live(run):
             assert is_live(run)
