@@ -82,9 +82,9 @@ def updates(weights, count, uplink=UPLINK):
 
 async def device(fleet, number, payloads, handshakes):
     class TakingTurns(Dialer):
-        async def _enter(self, stream, host):
+        async def _enter(self, stream, address):
             async with handshakes:
-                await super()._enter(stream, host)
+                await super()._enter(stream, address)
 
     options = Options(server=fleet.address, invite=fleet.invite, stay=True)
     state = fleet.folder / "devices" / str(number)

@@ -4,11 +4,16 @@ import queue
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import ExitStack
 
 from flare_client.link.connection import serve
 from flare_client.link.responder import Answer
 from flare_client.options import Options
 from flare_common.protocol.link import TIMING
+from flare_lab.relay import Relay
+from flare_server.fleet.register import Fleet
+from flare_server.gateway.gateway import Gateway
+from flare_server.transport import Joined
 
 WAIT = 30
 
@@ -34,6 +39,31 @@ class Events:
     def ask(self, node, frame, seconds=WAIT):
         self.gateway.send([(node, frame)])
         return self.queue.get(timeout=seconds).frame
+
+
+class Rig(ExitStack):
+    """A fleet, its gateway, and devices that reach it through a relay."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.fleet = Fleet(folder / "fleet")
+        self.invite = folder / "invite"
+        self.invite.write_text(self.fleet.invite(None))
+
+    def start(self, timing=TIMING, secure=True, **relay):
+        self.timing = timing
+        self.gateway = Gateway("127.0.0.1:0", self.fleet if secure else None, timing=timing)
+        self.events = Events(self.enter_context(self.gateway))
+        self.relay = self.enter_context(Relay(self.gateway.port, **relay))
+        return self.events
+
+    def device(self, name="camera", port=None, **options):
+        options = {"invite": self.invite, "timing": self.timing} | options
+        return self.enter_context(Device(port or self.relay.port, self.folder / name, **options))
+
+    def join(self, **options):
+        return self.device(**options), self.events.next(Joined).node
 
 
 class Device:

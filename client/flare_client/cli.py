@@ -16,6 +16,9 @@ app = new_command()
 def join(
     context: typer.Context,
     server: Annotated[str | None, Option(metavar="HOST:PORT", help="The server.")] = None,
+    proxy: Annotated[
+        str | None, Option(metavar="URL", help="Reach the server through this HTTP proxy.")
+    ] = None,
     invite: Annotated[Path | None, Option(help="An invite file, needed once.")] = None,
     task: Annotated[
         str | None, Option(help="A task file or name. Default: the one the server names.")

@@ -22,6 +22,7 @@ from flare_common.errors import FlareError
 from flare_common.protocol.link import split_address
 from flare_common.site import Site
 from flare_common.storage.files import owning
+from flare_common.storage.mounts import reading_data, require_data
 from flare_common.task import load_task
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ ONLY_IF_TIMEOUT = 30
 def site_of(options: Options) -> Site:
     index, count = options.partition
     name = options.name or socket.gethostname() + (f"-{index}" if count > 1 else "")
-    if options.data is not None and not options.data.exists():
-        raise FlareError(f"--data {options.data} does not exist.")
+    require_data(options.data)
     return Site(options.data, name, state_folder(options) / "task", index=index, count=count)
 
 
@@ -54,9 +54,10 @@ def run_device(options: Options, stop: threading.Event) -> None:
     state, site = state_folder(options), site_of(options)
     task = load_task(options.task) if options.task else None
     host = app_host(options, state)
+    open_learner = host.open_learner if host else partial(open_task_learner, task, site, stop)
     with owning(state):
         device = Device(
-            host.open_learner if host else partial(open_task_learner, task, site, stop),
+            reading_data(options.data)(open_learner),
             Store(state),
             name=site.name,
             export=options.export,

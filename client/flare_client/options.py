@@ -11,7 +11,9 @@ from flare_common.console.units import Duration, Size
 
 def _partition(text: object) -> tuple[int, int]:
     index, _, count = str(text).replace(" ", "").partition("/")
-    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+    if len(index + count) > 18 or not (
+        index.isdecimal() and count.isdecimal() and int(index) < int(count)
+    ):
         raise ValueError("write I/N with I from 0 to N − 1, such as 0/4")
     return int(index), int(count)
 
@@ -20,6 +22,7 @@ class Options(Frozen):
     """docs/reference/settings.md describes each."""
 
     server: str | None = None
+    proxy: str | None = Field(None, repr=False)
     invite: Path | None = None
     task: str | None = None
     app: str | None = None
@@ -31,7 +34,7 @@ class Options(Frozen):
     export: Path | None = None
     stay: bool = False
     insecure: bool = False
-    threads: int | None = Field(None, ge=1)
+    threads: int | None = Field(None, ge=1, le=4096)
     save_every: Duration = 600.0
     allowance: Size | None = None
     only_if: str | None = None

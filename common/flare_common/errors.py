@@ -19,6 +19,10 @@ class TransientError(FlareError):
     exit_code = EXIT_RETRY
 
 
+class WrongServerError(FlareError):
+    """The device cannot work with this server, whose operator may yet mend that."""
+
+
 def suggestion(word: str, valid: Iterable[str]) -> str:
     """Name the nearest valid word, or all of them when none is near."""
     choices = sorted(valid)

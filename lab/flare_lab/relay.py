@@ -27,6 +27,7 @@ class Relay:
 
     The link carries `rate` bytes a second each way, and a round trip takes `round_trip` seconds.
     Like a NAT it forgets, without a word, a connection that was idle for `forgets_after` seconds.
+    Like a proxy it closes one that has been idle for `closes_after` seconds.
     """
 
     def __init__(
@@ -35,12 +36,15 @@ class Relay:
         rate: float | None = None,
         round_trip: float = 0.0,
         forgets_after: float | None = None,
+        closes_after: float | None = None,
     ) -> None:
         self.target = target
         self.rate = rate
         self.round_trip = round_trip
         self.forgets_after = forgets_after
+        self.closes_after = closes_after
         self.connections = 0
+        self._open: set[asyncio.Timeout] = set()
         self._forgotten = 0
         self._up, self._down = _Lane(), _Lane()
         listener = self._socket()
@@ -68,6 +72,11 @@ class Relay:
     def forget(self) -> None:
         """Silently drop whatever the present connections carry from now on."""
         self._forgotten = self.connections
+
+    def cut(self) -> None:
+        """Close the present connections."""
+        for limit in [*self._open]:
+            self._loop.call_soon_threadsafe(limit.reschedule, 0)
 
     def __enter__(self) -> Self:
         return self
@@ -101,10 +110,15 @@ class Relay:
             await self._loop.sock_connect(far, ("127.0.0.1", self.target))
             far_reader, far_writer = await asyncio.open_connection(sock=far, limit=SLOW_BUFFER)
             writers.append(far_writer)
-            await asyncio.gather(
-                self._pump(reader, far_writer, self._up, remembers),
-                self._pump(far_reader, writer, self._down, remembers),
-            )
+            async with asyncio.timeout(self.closes_after) as limit:
+                self._open.add(limit)
+                try:
+                    await asyncio.gather(
+                        self._pump(reader, far_writer, self._up, remembers, limit),
+                        self._pump(far_reader, writer, self._down, remembers, limit),
+                    )
+                finally:
+                    self._open.remove(limit)
         for end in writers:
             end.close()
         if len(writers) == 1:
@@ -129,11 +143,14 @@ class Relay:
         writer: asyncio.StreamWriter,
         lane: _Lane,
         remembers: Callable[[], bool],
+        limit: asyncio.Timeout,
     ) -> None:
         in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(maxsize=256)
         delivering = asyncio.create_task(self._deliver(in_flight, writer, lane))
         with suppress(OSError):
             while data := await reader.read(SEGMENT if self.rate else 1 << 18):
+                if self.closes_after and not limit.expired():
+                    limit.reschedule(self._loop.time() + self.closes_after)
                 if remembers():
                     await self._send(data, lane, in_flight)
         if remembers():

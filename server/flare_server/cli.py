@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -11,20 +11,11 @@ from flare_common.console.command import importing, new_command, run_command, st
 from flare_common.errors import FlareError, printable
 from flare_server import flags
 
-if TYPE_CHECKING:
-    from flare_server.fleet.register import Fleet
-
 app = new_command("Train one model across a fleet of devices.")
 
 FleetFolder = Annotated[
-    Path | None, Option("--fleet", metavar="DIR", help="Default: one for this user account.")
+    Path | None, Option("--fleet", metavar="DIR", help="Default: the run's, or this account's.")
 ]
-
-
-def _open_fleet(folder: Path | None) -> "Fleet":
-    from flare_server.fleet.register import Fleet  # Slow to import, and --help does without it.
-
-    return Fleet(folder)
 
 
 @app.command("run")
@@ -72,7 +63,7 @@ def run_server(
     stop = stop_on_signals()
     loaded, settings = flags.task_and_settings(context.params)
     with importing():
-        from flare_server.gateway.gateway import dedicate_process
+        from flare_server.gateway.process import dedicate_process
         from flare_server.serving import ServerOptions, assembled
 
     dedicate_process()
@@ -107,12 +98,13 @@ def invite(
 ) -> None:
     """Print an invite, which lets devices into the fleet."""
     from flare_common.console.units import parse_duration
+    from flare_server.fleet.register import Fleet
 
     try:
         seconds = None if expires is None else parse_duration(expires)
     except ValueError as error:
         raise FlareError(f"--expires cannot be {expires!r}: {error}.") from error
-    print(_open_fleet(fleet).invite(devices or None, seconds))
+    print(Fleet(fleet).invite(devices or None, seconds))
 
 
 @app.command()
@@ -121,7 +113,11 @@ def revoke(
     fleet: FleetFolder = None,
 ) -> None:
     """Shut a device out of the fleet, even while it is connected."""
-    revoked = _open_fleet(fleet).revoke(device)
+    from flare_server.fleet.register import Fleet, usual_folder
+
+    if (members := Fleet.existing(fleet)) is None:
+        raise FlareError(f"There is no fleet in {fleet or usual_folder()}. Check --fleet.")
+    revoked = members.revoke(device)
     print(f"Revoked {printable(revoked.name)}." if revoked else "Withdrew the invite.")
 
 

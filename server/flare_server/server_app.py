@@ -9,7 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 from flare_common.errors import FlareError
 from flare_server.flags import default_address, task_and_settings
 from flare_server.flower.strategy import FlareStrategy
-from flare_server.gateway.gateway import dedicate_process
+from flare_server.gateway.process import dedicate_process
 
 app = ServerApp()
 

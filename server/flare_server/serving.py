@@ -14,7 +14,7 @@ from pathlib import Path
 from flare_common.errors import TransientError
 from flare_common.settings import Settings
 from flare_common.task import Task
-from flare_server.fleet.register import Fleet
+from flare_server.fleet.of_run import fleet_of_run
 from flare_server.gateway.gateway import Gateway
 from flare_server.progress import watched
 from flare_server.rounds.coordinator import Coordinator
@@ -22,6 +22,7 @@ from flare_server.rounds.poll import Turn
 from flare_server.rounds.scoring import Evaluation
 from flare_server.status.liveness import marked_live
 from flare_server.status.page import write_report
+from flare_server.storage.journal import journal_path
 from flare_server.storage.metrics_file import Record
 from flare_server.storage.opening import open_run
 from flare_server.storage.run import Run
@@ -124,7 +125,7 @@ def assembled(
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, task, settings, options.data, wait=options.wait))
         if options.listen:
-            transports = [_open_gateway(options.listen, options, stop, stack), *transports]
+            transports = [_open_gateway(run, options.listen, options, stop, stack), *transports]
         shown = options.status, options.status_names, options.tensorboard
         on_round = stack.enter_context(watched(folder, settings.rounds, *shown))
         coordinator = Coordinator(run, _clock, on_round, evaluation=evaluation)
@@ -173,9 +174,10 @@ def _serving(
 
 
 def _open_gateway(
-    listen: str, options: ServerOptions, stop: threading.Event, stack: ExitStack
+    run: Run, listen: str, options: ServerOptions, stop: threading.Event, stack: ExitStack
 ) -> Gateway:
-    fleet = None if options.insecure else Fleet(options.fleet)
+    met = {identity: device.outcome == "revoked" for identity, device in run.devices.items()}
+    fleet = fleet_of_run(journal_path(run.folder).parent, options.fleet, options.insecure, met)
     if fleet and options.certificate:
         fleet.use_certificate(*options.certificate)
     give_up, said = time.monotonic() + options.wait, False

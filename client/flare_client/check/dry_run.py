@@ -9,6 +9,8 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from flare_client.link.dialer import Dialer
+from flare_client.link.grpc_stream import Lost
+from flare_client.link.handshake import WrongServer
 from flare_client.link.responder import Answer
 from flare_client.main import site_of, state_folder
 from flare_client.options import Options
@@ -17,7 +19,7 @@ from flare_client.rounds.store import Store
 from flare_client.training.learner import Learner, SittingOut
 from flare_client.training.task_learner import open_task_learner
 from flare_common.console.config import combine
-from flare_common.errors import FlareError, TransientError
+from flare_common.errors import FlareError, TransientError, WrongServerError
 from flare_common.model.replica import Replica
 from flare_common.model.weights import Weights
 from flare_common.protocol.brief import write_brief
@@ -32,9 +34,11 @@ class _Briefed(Exception):
 
 
 class _DialOnce(Dialer):
-    async def _back_off(self, reason: str) -> None:
+    async def _back_off(self, error: Lost) -> None:
+        if isinstance(error, WrongServer):
+            raise WrongServerError(str(error))
         raise TransientError(
-            f"No link to {self._server}: {reason}. "
+            f"No link to {self._server}: {error}. "
             "Check the address, that a run is going on there, and that its port is open."
         )
 

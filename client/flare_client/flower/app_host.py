@@ -61,7 +61,8 @@ class AppHost:
             message, run_config = read_message(body), AppTerms.read(terms).run_config
         except Exception as error:  # Flower's parser has no error of its own.
             fatal = f"The server's message cannot be read: {printable(repr(error))}."
-            return Answer(FLOWER_MESSAGE, fatal=f"{fatal} Install its version of flwr here.")
+            fatal += " Install its version of flwr here."
+            return Answer(FLOWER_MESSAGE, fatal=fatal, wrong_server=True)
         self._enter_run(message.metadata.run_id)
         node = message.metadata.dst_node_id
         try:

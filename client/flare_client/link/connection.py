@@ -73,7 +73,7 @@ def _respond(
         if future.set_running_or_notify_cancel():
             answer = responder.answer(frame)
             future.set_result(answer)
-            fatal = answer.fatal
+            fatal = "" if answer.wrong_server else answer.fatal
             last = fatal or (answer.finished and not stay)
             give_up = time.monotonic() + linger if last else math.inf
             del answer

@@ -11,8 +11,9 @@ from pathlib import Path
 from flare_client.link.allowance import DIAL_BYTES, Allowance, carrier_bytes
 from flare_client.link.exchange import Away, Exchange
 from flare_client.link.grpc_stream import WINDOW, GrpcStream, Lost, Plaintext
-from flare_client.link.handshake import Rejected, shake_hands
+from flare_client.link.handshake import Rejected, WrongServer, shake_hands
 from flare_client.link.identity import Identity
+from flare_client.link.proxy import read_proxy
 from flare_client.link.reconnect import Backoff, Route
 from flare_client.link.responder import Answer, Ask
 from flare_client.options import Options
@@ -34,6 +35,7 @@ class Dialer:
         self._ask = ask
         self._server = options.server or ""
         self._host, self._port = split_address(self._server)
+        self._proxy = read_proxy(options.proxy) if options.proxy else None
         self._allowance = None if options.allowance is None else Allowance(state, options.allowance)
         self._identity = Identity(state, options.invite, options.insecure)
         self._name = name
@@ -68,49 +70,50 @@ class Dialer:
         try:
             with closing(self._dial(secure=not self._insecure)) as stream:
                 stream.answer_due = bool(address)
-                await self._enter(stream, address or self._host)
+                await self._enter(stream, address)
                 level = logging.DEBUG if address else logging.INFO
                 log.log(level, "Connected to %s.", self._server)
-                self._complaint = ("", -math.inf)
                 outcome = await self._converse(stream)
         except Lost as error:
             if self._unsaved:
                 raise self._unsaved from None
             if not (self._allowance and self._allowance.exhausted):
-                await self._back_off(str(error))
+                await self._back_off(error)
             return None
-        self._address = stream.address
+        self._address = "" if stream.draining else stream.address
         return outcome
 
-    async def _enter(self, stream: GrpcStream, host: str) -> None:
+    async def _enter(self, stream: GrpcStream, address: str) -> None:
         try:
             async with asyncio.timeout(self._timing.lead / 2):
-                await stream.connect(host, self._port)
+                await stream.connect(self._port, self._proxy, address)
             async with asyncio.timeout(self._timing.patience + self._timing.probe):
                 await stream.secured()
                 await shake_hands(stream, self._identity, self._name, self._process)
         except TimeoutError:
             raise Lost("no answer") from None
         except Plaintext:
-            raise FlareError(
+            raise WrongServer(
                 f"The server at {self._server} runs without TLS. Start it without --insecure, "
                 "or pass --insecure here too."
             ) from None
         except Lost:
-            if self._insecure and stream.address and not stream.speaks_http2:
-                await self._refuse_tls(host)
+            unanswered = self._insecure and stream.reached and not stream.speaks_http2
+            if unanswered and await self._has_tls():
+                raise WrongServer(
+                    f"The server at {self._server} uses TLS. Leave out --insecure, and enrol with "
+                    "--invite."
+                ) from None
             raise
 
-    async def _refuse_tls(self, host: str) -> None:
+    async def _has_tls(self) -> bool:
         """A TLS server hangs up on plain text without a word, so ask whether this is one."""
         with suppress(Lost, TimeoutError), closing(self._dial(secure=True)) as stream:
             async with asyncio.timeout(self._timing.probe):
-                await stream.connect(host, self._port)
+                await stream.connect(self._port, self._proxy)
                 await stream.secured()
-            raise FlareError(
-                f"The server at {self._server} uses TLS. Leave out --insecure, and enrol with "
-                "--invite."
-            )
+            return True
+        return False
 
     async def _converse(self, stream: GrpcStream) -> Away | Answer:
         exchange = Exchange(stream, self._ask, self._route, self._timing, self._stay)
@@ -123,13 +126,19 @@ class Dialer:
             worked = exchange.answered > 1 or now() - started > self._timing.patience
             if worked and not isinstance(error, Rejected):
                 self._backoff.reset()
+            self._complaint = ("", -math.inf)
             raise
+        if isinstance(outcome, Answer) and outcome.wrong_server:
+            raise WrongServer(outcome.fatal)
+        self._complaint = ("", -math.inf)
         self._backoff.reset()
         return outcome
 
     def _dial(self, secure: bool) -> GrpcStream:
         window = min(WINDOW, self._allowance.window) if self._allowance else WINDOW
-        self._stream = GrpcStream(secure, lambda size: self._spend(carrier_bytes(size)), window)
+        self._stream = GrpcStream(
+            self._host, secure, lambda size: self._spend(carrier_bytes(size)), window
+        )
         self._spend(DIAL_BYTES)
         return self._stream
 
@@ -144,16 +153,19 @@ class Dialer:
         if self._unsaved or self._allowance.exhausted:
             self._stream.close()
 
-    async def _back_off(self, reason: str) -> None:
-        delay = self._backoff.after(self._cost)
+    async def _back_off(self, error: Lost) -> None:
+        if isinstance(error, WrongServer):
+            delay = self._backoff.slowly(self._timing.lead / 2)
+            complaint = f"{error} This device keeps its state, and tries again now and then."
+        else:
+            delay = self._backoff.after(self._cost)
+            complaint = f"No link to {self._server}: {error}. Retrying until there is one."
+            complaint += "" if self._stay else _MAY_BE_OVER
         now = asyncio.get_running_loop().time()
         said, when = self._complaint
-        if reason != said or now - when > _REMINDER_SECONDS:
-            self._complaint = (reason, now)
-            hint = "" if self._stay else _MAY_BE_OVER
-            log.warning(
-                "No link to %s: %s. Retrying until there is one.%s", self._server, reason, hint
-            )
+        if complaint != said or now - when > _REMINDER_SECONDS:
+            self._complaint = (complaint, now)
+            log.warning("%s", complaint)
         await asyncio.sleep(delay)
 
     async def _wait_for_allowance(self) -> None:

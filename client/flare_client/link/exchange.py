@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from flare_client.link.grpc_stream import GrpcStream, Lost
-from flare_client.link.handshake import Rejected, receive
+from flare_client.link.handshake import Rejected, WrongServer, receive
 from flare_client.link.reconnect import Rest, Route
 from flare_client.link.responder import Answer, Ask
 from flare_common.protocol.link import LONGEST_REST, Reassembler, Timing, parts
@@ -43,7 +43,7 @@ class Exchange:
         self._rest = Rest.BEAT
         self._due = self._quiet_until = self._woke = 0.0
         self._last_contact = self._now()
-        self._tested = 0.0
+        self._tested = self._longest_held = 0.0
         self._outcome: Away | Answer | None = None
 
     async def run(self) -> Away | Answer:
@@ -58,13 +58,21 @@ class Exchange:
             await asyncio.gather(*jobs, return_exceptions=True)
         error = errors[0]
         assert error is not None
-        if isinstance(error, Lost) and not isinstance(error, Rejected):
-            if not self._stream.ended:
-                self._route.dropped(self._silence(), self._rest)
-            elif self._outcome is not None:
-                return self._outcome
-        if isinstance(error, _Unanswered) and self._now() < self._due - 2 * self._timing.lead:
-            return Away(self._due - self._timing.lead)  # Another would be dropped as well.
+        if not isinstance(error, Lost) or isinstance(error, Rejected | WrongServer):
+            raise error
+        if self._stream.ended:
+            if self._outcome is None:
+                raise error
+            return self._outcome
+        route, lead = self._route, self._timing.lead
+        route.dropped(self._silence(), self._rest)
+        if isinstance(error, _Unanswered):
+            if self._now() < self._due - 2 * lead:
+                return Away(self._due - lead)  # Another would be dropped as well.
+        elif route.closed(self._silence(), self._longest_held):
+            left = route.rest_ends - self._now()
+            if left > 2 * lead and not route.heartbeats_pay(left):
+                return Away(route.rest_ends - lead)
         raise error
 
     def _silence(self) -> float:
@@ -76,6 +84,7 @@ class Exchange:
         while True:
             message = await receive(self._stream)
             self._route.held(self._silence())
+            self._longest_held = max(self._longest_held, self._silence())
             self._last_contact, self._tested = self._now(), 0.0
             match message.WhichOneof("kind"):
                 case "frame" | "part":
@@ -94,10 +103,16 @@ class Exchange:
     async def _answer(self) -> NoReturn:
         while True:
             frame, arrived = await self._requests.get()
+            if self.answered:  # The first is a greeting, which ends no rest.
+                self._route.rest_ends = 0
             answer = await self._ask(frame)
             self._due = due = arrived + min(answer.rest, LONGEST_REST)
+            if answer.rest:
+                self._route.rest_ends = due
             last_answer = bool(answer.fatal) or (answer.finished and not self._stay)
             rest = Rest.BEAT if last_answer else self._route.plan(due - self._now())
+            if self._stream.draining and not last_answer:
+                rest = Rest.LEAVE  # Nothing is in flight just now, so moving on loses nothing.
             for part, last in parts(answer.frame):
                 message = Up(frame=part) if last else Up(part=part)
                 if last and rest is not Rest.BEAT:

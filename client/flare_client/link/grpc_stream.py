@@ -6,6 +6,7 @@ clock. docs/measurements/traffic.md has the figures.
 """
 
 import asyncio
+import ipaddress
 import os
 import socket
 import ssl
@@ -18,18 +19,16 @@ from functools import cache
 
 from google.protobuf.message import DecodeError
 from h2 import events
-from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.exceptions import H2Error
-from h2.settings import SettingCodes, Settings
 
-from flare_common.protocol.link import MESSAGE_BYTES, METHOD, SERVICE
+from flare_client.link.http2 import STREAM, Call, failure, is_success
+from flare_client.link.proxy import Proxy, past_reply
+from flare_common.protocol.link import MESSAGE_BYTES
 from flare_common.protocol.wire.link_pb2 import Down, Up
 
 WINDOW = 4 << 20
 """Bytes that the server may send ahead."""
 
-_STREAM = 1
 _PREFIX = struct.Struct(">BI")
 _SETTINGS_HEADER = bytes.fromhex("04 00 00000000")  # Without the length that precedes it.
 _SETTINGS_ACK = bytes.fromhex("000000 04 01 00000000")
@@ -63,7 +62,9 @@ def _tls() -> ssl.SSLContext:
 class GrpcStream(asyncio.Protocol):
     """Carries `Up` and `Down` messages. `count` hears the size of every read and write."""
 
-    def __init__(self, secure: bool, count: Callable[[int], None], window: int = WINDOW) -> None:
+    def __init__(
+        self, host: str, secure: bool, count: Callable[[int], None], window: int = WINDOW
+    ) -> None:
         self.certificate = b""
         self.address = ""
         self.answer_due = False
@@ -71,12 +72,16 @@ class GrpcStream(asyncio.Protocol):
         self.speaks_http2 = False
         """Whatever answers there speaks HTTP/2."""
         self.ended = False
-        """The server ended the stream, so the path is not to blame."""
+        """The gateway itself ended the stream, so the path is not to blame."""
         self.heard = self.spoke = asyncio.get_running_loop().time()
         self._count = count
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = _tls().wrap_bio(self._incoming, self._outgoing) if secure else None
-        self._http = _open_stream(secure, window)
+        self._host, name = host, _name(host)
+        self._tls = _tls().wrap_bio(self._incoming, self._outgoing, False, name) if secure else None
+        self._http = Call(name, secure, window)
+        self._tunnel_request = b""
+        """Set until the proxy has opened its tunnel."""
+        self._tunnel_reply = b""
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
         self._messages: deque[Down] = deque()
@@ -86,16 +91,29 @@ class GrpcStream(asyncio.Protocol):
         self._opened = self._paused = False
         self._lost: Lost | None = None
 
-    async def connect(self, host: str, port: int) -> None:
+    @property
+    def draining(self) -> bool:
+        return self._http.draining
+
+    @property
+    def reached(self) -> bool:
+        """Whether the connection got as far as the server's port."""
+        return bool(self.address) and not self._tunnel_request
+
+    async def connect(self, port: int, proxy: Proxy | None, known_address: str = "") -> None:
+        host = self._host
+        if proxy:
+            self._tunnel_request = proxy.request(host, port)
+            host, port = proxy.host, proxy.port
         try:
             await asyncio.get_running_loop().create_connection(
-                lambda: self, host, port, happy_eyeballs_delay=3
+                lambda: self, known_address or host, port, happy_eyeballs_delay=3
             )
         except OSError as error:
-            raise Lost(_explain(error)) from error
+            raise Lost(_explain(error) + (" at the proxy" if proxy else "")) from error
 
     async def secured(self) -> None:
-        await self.until(lambda: self._tls is None or bool(self.certificate))
+        await self.until(lambda: bool(self.certificate) if self._tls else not self._tunnel_request)
 
     def post(self, message: Up) -> None:
         body = message.SerializeToString()
@@ -132,26 +150,30 @@ class GrpcStream(asyncio.Protocol):
         if sys.platform == "linux":
             # Notices an answer that went into a dead connection just before a silent rest.
             self._set_option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
-        if self._tls is not None:
+        if self._tunnel_request:
+            self._write(self._tunnel_request)
+        elif self._tls is not None:
             self._handshake(self._tls)
 
     def data_received(self, data: bytes) -> None:
         self.heard = asyncio.get_running_loop().time()
         self._count(len(data))
         try:
-            for event in self._http.receive_data(self._decrypt(data)):
+            if self._tunnel_request:
+                data = self._leave_proxy(data)
+            plain = self._decrypt(data)
+            if not self.speaks_http2 and plain.startswith(b"HTTP/"):
+                raise ConnectionError("what answers there speaks HTTP/1, and gRPC needs HTTP/2")
+            for event in self._http.receive_data(plain):
                 self._handle(event)
             self._flush()
         except ssl.SSLError as error:
             bare = not self.certificate and data[3:9] == _SETTINGS_HEADER
             self._fail(Plaintext() if bare else Lost(f"TLS failed: {error.reason}"))
-        except (H2Error, DecodeError) as error:
-            # h2 also refuses the ping that follows a stopping server's GOAWAY.
-            stopping = self.speaks_http2 and isinstance(error, H2Error)
-            self.ended |= stopping
-            self.close(
-                "the server broke off" if stopping else "what answers there is not a flare server"
-            )
+        except ConnectionError as error:
+            self.close(str(error))
+        except (H2Error, DecodeError):
+            self.close("what answers there is not a flare server")
         self._changed.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -165,6 +187,12 @@ class GrpcStream(asyncio.Protocol):
         self._flush()
         self._changed.set()
 
+    def _leave_proxy(self, data: bytes) -> bytes:
+        self._tunnel_reply += data
+        if (through := past_reply(self._tunnel_reply)) is not None:
+            self._tunnel_request = b""
+        return through or b""
+
     def _handshake(self, tls: ssl.SSLObject) -> None:
         try:
             tls.do_handshake()
@@ -175,7 +203,7 @@ class GrpcStream(asyncio.Protocol):
             self.certificate = tls.getpeercert(binary_form=True) or b""
 
     def _decrypt(self, data: bytes) -> bytes:
-        if self._tls is None:
+        if self._tls is None or self._tunnel_request:
             return data
         self._incoming.write(data)
         if not self.certificate:
@@ -187,16 +215,19 @@ class GrpcStream(asyncio.Protocol):
         return b"".join(records)
 
     def _handle(self, event: events.Event) -> None:
-        match event:
-            case events.DataReceived():
-                self._buffer += event.data
-                self._unpack()
-                self._http.acknowledge_received_data(event.flow_controlled_length, _STREAM)
-            case events.RemoteSettingsChanged():
-                self.speaks_http2 = True
-            case events.StreamEnded() | events.StreamReset() | events.ConnectionTerminated():
-                self.ended = True
-                self.close("the server ended the stream")
+        if self._lost:
+            return
+        if is_success(event):
+            self.ended = True
+            self.close("the server ended the stream")
+        elif reason := failure(event):
+            self.close(reason)
+        elif isinstance(event, events.DataReceived):
+            self._buffer += event.data
+            self._unpack()
+            self._http.acknowledge_received_data(event.flow_controlled_length, STREAM)
+        elif isinstance(event, events.RemoteSettingsChanged):
+            self.speaks_http2 = True
 
     def _unpack(self) -> None:
         while len(self._buffer) >= _PREFIX.size:
@@ -212,10 +243,10 @@ class GrpcStream(asyncio.Protocol):
         if self._lost or not self._opened:
             return
         while self._unsent and not self._paused:
-            window = self._http.local_flow_control_window(_STREAM)
+            window = self._http.local_flow_control_window(STREAM)
             if (size := min(window, self._http.max_outbound_frame_size)) <= 0:
                 break
-            self._http.send_data(_STREAM, bytes(self._unsent[:size]))
+            self._http.send_data(STREAM, bytes(self._unsent[:size]))
             del self._unsent[:size]
         data, self._withheld = self._withheld + self._http.data_to_send(), b""
         if self.answer_due and data == _SETTINGS_ACK:
@@ -247,22 +278,13 @@ class GrpcStream(asyncio.Protocol):
             self._transport.abort()
 
 
-def _open_stream(secure: bool, window: int) -> H2Connection:
-    http = H2Connection(H2Configuration(client_side=True, header_encoding=None))
-    http.local_settings = Settings(initial_values={SettingCodes.INITIAL_WINDOW_SIZE: window})
-    http.initiate_connection()
-    if window > http.inbound_flow_control_window:
-        http.increment_flow_control_window(window - http.inbound_flow_control_window)
-    headers = {
-        ":method": "POST",
-        ":scheme": "https" if secure else "http",
-        ":authority": "flare",
-        ":path": f"/{SERVICE}/{METHOD}",
-        "content-type": "application/grpc",
-        "te": "trailers",
-    }
-    http.send_headers(_STREAM, list(headers.items()))
-    return http
+def _name(host: str) -> str | None:
+    """The host as TLS and HTTP/2 name it. TLS has no way to name an address."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host.encode("idna").decode().rstrip(".")
+    return None
 
 
 def _explain(error: OSError) -> str:

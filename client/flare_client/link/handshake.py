@@ -18,6 +18,7 @@ _NEEDS_A_PERSON = {
         "or state folder). Empty its state folder and enrol it with a new --invite."
     ),
 }
+_UNINVITED = (Refusal.NOT_INVITED, Refusal.INVITE_EXPIRED, Refusal.INVITE_USED)
 _MAY_PASS = {
     Refusal.FULL: "the server has as many devices as it takes",
     Refusal.BUSY: "the server is busy",
@@ -31,14 +32,21 @@ class Rejected(Lost):
     """One end gave up on the stream, for a reason that may pass."""
 
 
+class WrongServer(Lost):
+    """This device cannot work with what answers, until someone mends one end or the other.
+
+    It waits for that, since otherwise one slip at the server would take a visit to every device.
+    """
+
+
 async def shake_hands(stream: GrpcStream, identity: Identity, name: str, process: int) -> None:
     """Make sure of the server, and only then say who this device is."""
     if stream.certificate and not identity.knows(stream.certificate):
         stream.post(Up(challenge=True))
         if not identity.trust(stream.certificate, (await _expect(stream, "proof")).proof):
-            raise FlareError(
-                "That server is not the one in this device's invite: it belongs to another fleet. "
-                "Check --server here and --fleet there, or pass its own invite with --invite."
+            raise WrongServer(
+                "That server is not the one in this device's invite. Check --server and --invite "
+                "here, and --fleet there; behind a proxy that ends TLS, --certificate too."
             )
     hello = Hello(
         version=WIRE_VERSION,
@@ -48,11 +56,11 @@ async def shake_hands(stream: GrpcStream, identity: Identity, name: str, process
         token=identity.token,
     )
     stream.post(Up(hello=hello))
-    await _expect(stream, "welcome")
+    await _expect(stream, "welcome", enrolled=identity.enrolled)
     identity.welcomed()
 
 
-async def receive(stream: GrpcStream) -> Down:
+async def receive(stream: GrpcStream, enrolled: bool = False) -> Down:
     """The next message. A refusal is raised."""
     message = await stream.receive()
     if not message.HasField("refusal"):
@@ -60,17 +68,22 @@ async def receive(stream: GrpcStream) -> Down:
     reason, version = message.refusal.reason, message.refusal.version
     if reason == Refusal.VERSION:
         older = "this device" if version > WIRE_VERSION else "the server"
-        raise FlareError(
+        raise WrongServer(
             f"The server speaks wire version {version} and this device {WIRE_VERSION}. "
             f"Upgrade flare-fl on {older}."
+        )
+    if enrolled and reason in _UNINVITED:
+        raise WrongServer(
+            "The server has forgotten this device, as when its fleet is restored from an old "
+            "backup. Restore a newer one there, or pass a new --invite here."
         )
     if reason in _NEEDS_A_PERSON:
         raise FlareError(_NEEDS_A_PERSON[reason])
     raise Rejected(_MAY_PASS.get(reason, "the server refused"))
 
 
-async def _expect(stream: GrpcStream, kind: str) -> Down:
-    message = await receive(stream)
+async def _expect(stream: GrpcStream, kind: str, enrolled: bool = False) -> Down:
+    message = await receive(stream, enrolled)
     if message.WhichOneof("kind") != kind:
         raise Rejected("what answers there is not a flare server")
     return message

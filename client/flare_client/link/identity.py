@@ -61,6 +61,14 @@ class Identity:
     def token(self) -> bytes:
         return b"" if self._insecure else self._now.token
 
+    @property
+    def enrolled(self) -> bool:
+        """Whether the fleet that the device trusts has ever welcomed it."""
+        saved = self._saved
+        return (
+            saved is not None and bool(saved.certificate) and saved.authority == self._now.authority
+        )
+
     def knows(self, certificate: bytes) -> bool:
         return hashlib.sha256(certificate).digest() == self._now.certificate
 

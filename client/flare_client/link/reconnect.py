@@ -1,16 +1,20 @@
 """When to dial again and how to spend a rest. No sockets and no clock."""
 
+import logging
 import math
 import random
 from enum import Enum, auto
 
 from flare_common.protocol.link import Timing
 
+log = logging.getLogger(__name__)
+
 _FIRST_DELAY = 0.25
 _USUAL_CEILING = 20
 _LONGEST_DELAY = 1800
 _CHEAP_ATTEMPT_BYTES = 1000
 _HEARTBEATS_PER_DIAL = 8
+_SHARE_OF_IDLE_LIMIT = 0.8
 _FIRST_MEMORY, _LONGEST_MEMORY = 8, 512
 
 
@@ -33,6 +37,11 @@ class Backoff:
         self._waited += delay
         return delay
 
+    def slowly(self, least: float) -> float:
+        """Seconds to wait when it will take a person to change the outcome."""
+        self._delay = min(max(self._delay * 1.5, 2 * least), _LONGEST_DELAY)
+        return self._delay * random.uniform(0.5, 1)
+
 
 class Rest(Enum):
     """How a device spends the time in which the server will ask nothing."""
@@ -53,6 +62,9 @@ class Route:
     def __init__(self, timing: Timing) -> None:
         self._timing = timing
         self.heartbeat = timing.heartbeat
+        self.rest_ends = 0.0
+        """When the last rest is over, which a new stream is not told again."""
+        self._closed_after = math.inf
         self._heartbeats_lost = 0
         self._held = 0.0
         self._dropped = math.inf
@@ -73,12 +85,19 @@ class Route:
                 return Rest.CHECK
             self._memory = _FIRST_MEMORY
             return Rest.CHECK if self._missed_a_round else Rest.HOLD
-        if self.heartbeat < 0.9 * self._dropped and seconds < _HEARTBEATS_PER_DIAL * self.heartbeat:
-            return Rest.BEAT
-        return Rest.LEAVE
+        return Rest.BEAT if self.heartbeats_pay(seconds) else Rest.LEAVE
+
+    def heartbeats_pay(self, seconds: float) -> bool:
+        """Whether they keep the connection for this long, at less cost than dialling again."""
+        keep = self.heartbeat < 0.9 * self._dropped
+        return keep and seconds < max(_HEARTBEATS_PER_DIAL * self.heartbeat, 2 * self._timing.lead)
 
     def held(self, silence: float) -> None:
         self._held = max(self._held, silence)
+        if silence > 1.1 * self._closed_after:  # So it was not for its silence that it was closed.
+            if self.heartbeat <= _SHARE_OF_IDLE_LIMIT * 1.1 * self._closed_after:
+                self.heartbeat = self._timing.heartbeat
+            self._closed_after = math.inf
         if silence > 0.9 * self.heartbeat:
             self._heartbeats_lost = 0
 
@@ -87,7 +106,29 @@ class Route:
         self._heartbeats_lost += 1
         if self._heartbeats_lost == 2:
             self._heartbeats_lost = 0
-            self.heartbeat = max(self.heartbeat / 2, self._timing.heartbeat / 8)
+            shortest = min(self.heartbeat, self._timing.heartbeat / 8)
+            self.heartbeat = max(self.heartbeat / 2, shortest)
+
+    def closed(self, silence: float, longest_held: float) -> bool:
+        """Note a close that was not the gateway's. Return whether silence is known as its cause.
+
+        Once may be a restart. Twice after the same silence is a proxy's limit on idleness.
+        """
+        if silence < max(self._timing.probe / 2, longest_held):
+            return False
+        before, self._closed_after = self._closed_after, silence
+        if not math.isclose(silence, before, rel_tol=0.1):
+            return False
+        self._dropped = min(self._dropped, silence)
+        if (heartbeat := _SHARE_OF_IDLE_LIMIT * min(silence, before)) < 0.9 * self.heartbeat:
+            log.warning(
+                "Something on the way closes connections after %.3g s of silence, so this device "
+                "now sends a heartbeat every %.3g s. A longer timeout there would save traffic.",
+                silence,
+                heartbeat,
+            )
+        self.heartbeat = min(self.heartbeat, heartbeat)
+        return True
 
     def dropped(self, silence: float, rest: Rest) -> None:
         if silence >= self._timing.lead:

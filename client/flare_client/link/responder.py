@@ -16,6 +16,8 @@ class Answer:
     """The run is complete and this is the device's last frame in it."""
     fatal: str = ""
     """Why the device cannot take part until a person acts."""
+    wrong_server: bool = False
+    """That person may be the server's operator, so the device is to try again now and then."""
 
 
 Ask = Callable[[bytes], Awaitable[Answer]]

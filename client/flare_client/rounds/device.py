@@ -16,7 +16,7 @@ from flare_client.rounds.progress import DownloadProgress
 from flare_client.rounds.run_state import RunState, settings_in
 from flare_client.rounds.store import Exporter, Store
 from flare_client.training.learner import DivergedError, Learner, SittingOut
-from flare_common.errors import FlareError, TransientError, printable
+from flare_common.errors import FlareError, TransientError, WrongServerError, printable
 from flare_common.flower.app_terms import FLOWER_MESSAGE
 from flare_common.protocol.brief import ROUND_PROTOCOL, brief_id, layout_in, next_ticket
 from flare_common.protocol.wire import round_pb2 as wire
@@ -68,16 +68,18 @@ class Device:
         self._last_excuse = ""
 
     def answer(self, frame: bytes) -> Answer:
-        request, fatal = wire.Request(), ""
+        request, fatal, wrong_server = wire.Request(), "", False
         try:
             if frame.startswith(FLOWER_MESSAGE):
-                raise FlareError("The server runs a Flower app. Name its ClientApp with --app.")
+                raise WrongServerError(
+                    "The server runs a Flower app. Name its ClientApp with --app."
+                )
             request.ParseFromString(frame)
             reply = self._reply(request)
         except TransientError:
             raise
         except (FlareError, DecodeError) as error:
-            fatal = printable(str(error))
+            fatal, wrong_server = printable(str(error)), isinstance(error, WrongServerError)
             reply = wire.Reply(failure=wire.Failure(text=fatal))
         reply.ticket = request.ticket
         self.on_reply(request, reply)
@@ -90,7 +92,7 @@ class Device:
             self.save()
         self.idle()
         rest = request.rest if reply.WhichOneof("outcome") in FINAL_OUTCOMES else 0
-        return Answer(reply.SerializeToString(), rest, finished, fatal)
+        return Answer(reply.SerializeToString(), rest, finished, fatal, wrong_server)
 
     def idle(self) -> None:
         try:
@@ -176,7 +178,7 @@ class Device:
     def _greet(self, greeting: wire.Greeting) -> wire.Reply:
         if greeting.version != ROUND_PROTOCOL:
             older = "this device" if greeting.version > ROUND_PROTOCOL else "the server"
-            raise FlareError(
+            raise WrongServerError(
                 f"The server speaks round protocol {greeting.version} and this device "
                 f"{ROUND_PROTOCOL}. Upgrade flare-fl on {older}."
             )

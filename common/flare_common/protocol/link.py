@@ -69,17 +69,21 @@ def endorsement(certificate: bytes) -> bytes:
     return b"flare link certificate\0" + certificate
 
 
-def split_address(address: str) -> tuple[str, int]:
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str, default_port: int = DEFAULT_PORT) -> tuple[str, int]:
     """Read HOST, HOST:PORT or [IPV6]:PORT."""
     try:
         url = urlsplit(f"//{address.strip()}")
         if url.hostname and not (url.path or url.query or url.fragment or "@" in url.netloc):
             url.hostname.encode("idna")
             if url.hostname.isprintable() and " " not in url.hostname:
-                return url.hostname, DEFAULT_PORT if url.port is None else url.port
+                return url.hostname, default_port if url.port is None else url.port
     except ValueError:
         pass
     raise FlareError(
-        f"{address!r} is not an address. Write HOST:PORT, such as 127.0.0.1:{DEFAULT_PORT} "
+        f"{address[:100]!r} is not an address. Write HOST:PORT, such as 127.0.0.1:{DEFAULT_PORT} "
         f"or [::1]:{DEFAULT_PORT}."
     )

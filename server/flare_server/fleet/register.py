@@ -4,13 +4,15 @@ All of it is one SQLite file, so any number of processes may use a fleet at once
 """
 
 import hashlib
+import os
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from platformdirs import user_data_path
@@ -19,9 +21,11 @@ from flare_common.errors import FlareError, TransientError, printable, suggestio
 from flare_common.protocol.invite import TOKEN_BYTES, Invite, find_invites, parse_invite
 from flare_common.protocol.link import endorsement
 from flare_common.protocol.wire.link_pb2 import Refusal
+from flare_common.storage.files import make_folder
 from flare_server.fleet.certificates import leaf, new_certificate, read_certificate
 
 FORMAT = 1
+FILE = "fleet.db"
 MAX_DEVICES = 100_000
 
 _SCHEMA = (
@@ -68,15 +72,18 @@ def identity_of(secret: bytes) -> str:
     return _hash(secret).hex()[:15]
 
 
+def usual_folder() -> Path:
+    return user_data_path("flare-fl", appauthor=False) / "fleet"
+
+
 class Fleet:
     """Invites, enrols and revokes devices. The default folder is one for this user account."""
 
     def __init__(self, folder: str | Path | None = None) -> None:
-        usual = user_data_path("flare-fl", appauthor=False) / "fleet"
-        folder = self.folder = Path(folder or usual).expanduser()
-        self._path = folder / "fleet.db"
+        folder = self.folder = Path(folder or usual_folder()).expanduser()
+        self._path = folder / FILE
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_folder(folder, 0o700)
             # Only when absent: closing a descriptor would drop this process's SQLite locks.
             if not self._path.exists():
                 self._path.touch(0o600)
@@ -95,7 +102,14 @@ class Fleet:
                     f"{FORMAT}. Use the flare-fl that made it."
                 )
             (seed,) = db.execute("SELECT authority FROM keys").fetchone()
-        self._authority = Ed25519PrivateKey.from_private_bytes(seed)
+        self._signer = Ed25519PrivateKey.from_private_bytes(seed)
+        self.authority = self._signer.public_key().public_bytes_raw()
+
+    @classmethod
+    def existing(cls, folder: Path | None = None) -> Self | None:
+        """Open a fleet, but never make one."""
+        folder = (folder or usual_folder()).expanduser()
+        return cls(folder) if os.access(folder / FILE, os.F_OK) else None
 
     def invite(self, devices: int | None = 1, expires: float | None = None) -> str:
         """Let `devices` enrol within `expires` seconds. None sets no limit."""
@@ -107,7 +121,7 @@ class Fleet:
         deadline = None if expires is None else time.time() + expires
         with self._transaction() as db:
             db.execute("INSERT INTO invites VALUES (?, ?, ?)", (_hash(token), devices, deadline))
-        return Invite(self._authority.public_key().public_bytes_raw(), token).text()
+        return Invite(self.authority, token).text()
 
     def revoke(self, name_or_identity: str) -> Member | None:
         """Shut a device out and return it. Given an invite's text, withdraw that invite."""
@@ -115,9 +129,17 @@ class Fleet:
             self._withdraw(parse_invite(name_or_identity))
             return None
         device = self._find(name_or_identity.strip())
-        with self._transaction() as db:
-            db.execute("UPDATE devices SET revoked = 1 WHERE identity = ?", (device.identity,))
+        self.shut_out([device.identity])
         return Member(device.identity, device.name, device.enrolled, revoked=True)
+
+    def shut_out(self, identities: Iterable[str]) -> None:
+        """Revoke these, even those that the register does not hold, so that none enrols anew."""
+        with self._transaction() as db:
+            db.executemany(
+                "INSERT INTO devices VALUES (?, x'', '', 0, 1) "
+                "ON CONFLICT (identity) DO UPDATE SET revoked = 1",
+                [(identity,) for identity in identities],
+            )
 
     def devices(self) -> list[Member]:
         with self._transaction(write=False) as db:
@@ -139,7 +161,7 @@ class Fleet:
     def credentials(self) -> Credentials:
         with self._transaction(write=False) as db:
             chain, key = db.execute("SELECT chain, key FROM keys").fetchone()
-        return Credentials(chain, key, self._authority.sign(endorsement(leaf(chain))))
+        return Credentials(chain, key, self._signer.sign(endorsement(leaf(chain))))
 
     def admit(self, secret: bytes, name: str, token: bytes) -> None:
         """Recognise a device, or enrol it by its invite's token, or raise `Refused`.
@@ -157,10 +179,10 @@ class Fleet:
                 db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0)", row)
                 return
             secret_hash, known_name, revoked = known
-            if not secrets.compare_digest(secret_hash, _hash(secret)):
-                raise Refused(Refusal.NOT_INVITED)
             if revoked:
                 raise Refused(Refusal.REVOKED)
+            if not secrets.compare_digest(secret_hash, _hash(secret)):
+                raise Refused(Refusal.NOT_INVITED)
             if name != known_name:
                 db.execute("UPDATE devices SET name = ? WHERE identity = ?", (name, identity))
 
@@ -194,6 +216,9 @@ class Fleet:
         try:
             address = f"{self._path.absolute().as_uri()}?mode=rw"
             with closing(sqlite3.connect(address, timeout=30, uri=True)) as db, db:
+                # A commit is the deleting of SQLite's journal, and only EXTRA waits for that.
+                db.execute("PRAGMA synchronous = EXTRA")
+                db.execute("PRAGMA fullfsync = ON")  # macOS otherwise leaves it in a cache.
                 db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield db
         except sqlite3.OperationalError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -57,12 +58,14 @@ class _Presence:
 class Connections:
     """Admits devices, and turns their streams into a transport's events."""
 
-    def __init__(self, fleet: Fleet | None, timing: link.Timing, limits: Limits) -> None:
+    def __init__(self, fleet: Fleet | None, timing: link.Timing, limits: Limits, room: int) -> None:
+        """`room` is how many connections the process can hold."""
         self.frame_limit = 1 << 20
         self._fleet = fleet
         self.credentials = fleet.credentials() if fleet else None
         self._timing = timing
         self._limits = limits
+        self._crowded_at = 0.9 * room
         self._deliver: Callable[[Event], None] = lambda event: None
         self._present: dict[int, _Presence] = {}
         self._strangers: dict[Stream, None] = {}
@@ -104,6 +107,13 @@ class Connections:
         while True:
             await asyncio.sleep(min(1, self._timing.probe / 4))
             self._warnings = 0
+            if len(self._present) >= self._crowded_at:
+                self._crowded_at = math.inf
+                log.warning(
+                    "%d devices nearly use up this process's open files, and more may not get in. "
+                    "Raise the limit, with 'ulimit -n' or systemd's LimitNOFILE.",
+                    len(self._present),
+                )
             now = time.monotonic()
             for presence in [p for p in self._present.values() if p.deadline < now]:
                 self._remove(presence, Refusal.SILENT)

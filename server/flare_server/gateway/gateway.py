@@ -2,14 +2,11 @@
 
 import asyncio
 import errno
-import gc
-import resource
 import socket
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
 from typing import Self
 
 import grpc
@@ -19,13 +16,11 @@ from flare_common.protocol import link
 from flare_common.protocol.link import TIMING, Timing
 from flare_server.fleet.register import Fleet
 from flare_server.gateway.connections import LIMITS, Connections, Limits
-from flare_server.gateway.stream import Stream
+from flare_server.gateway.process import most_connections
 from flare_server.transport import Event
 
 _FLUSH_SECONDS = 2
 _NEVER = 2**31 - 1
-_SPARE_FILES = 256
-_OBJECTS_A_STREAM = 50
 
 
 class Gateway:
@@ -35,9 +30,11 @@ class Gateway:
         self, listen: str, fleet: Fleet | None, *, timing: Timing = TIMING, limits: Limits = LIMITS
     ) -> None:
         self._host, self.port = link.split_address(listen)
+        if self._host == "::" and not socket.has_dualstack_ipv6():
+            self._host = "0.0.0.0"
         self._timing = timing
-        self._limits = limits
-        self._connections = Connections(fleet, timing, limits)
+        self._most = most_connections(limits)
+        self._connections = Connections(fleet, timing, limits, self._most)
         self._closing = asyncio.Event()
         self._started: Future[asyncio.AbstractEventLoop] = Future()
         self._thread = threading.Thread(
@@ -81,15 +78,13 @@ class Gateway:
 
     async def _start(self) -> grpc.aio.Server:
         _check_port(self._host, self.port)
-        files = _files(self._limits, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         handler: grpc.RpcMethodHandler[bytes, bytes]
         handler = grpc.stream_stream_rpc_method_handler(self._connections.serve)
         server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(link.SERVICE, {link.METHOD: handler})],
-            options=_options(self._timing, connections=max(files - _SPARE_FILES, files // 2)),
+            options=_options(self._timing, self._most),
         )
-        host = f"[{self._host}]" if ":" in self._host else self._host
-        address = f"{host}:{self.port}"
+        address = link.join_address(self._host, self.port)
         try:
             if own := self._connections.credentials:
                 tls = grpc.ssl_server_credentials([(own.key, own.chain)])
@@ -128,33 +123,15 @@ def _check_port(host: str, port: int) -> None:
     """gRPC does not say why it cannot bind."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
+        socket.create_server(address, family=family, dualstack_ipv6=host == "::").close()
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise TransientError(
                 f"Port {port} on {host} is taken. Stop what listens there, or change --listen."
             ) from None
-        raise FlareError(
+        # At boot, the address or its name may only be late.
+        late = error.errno == errno.EADDRNOTAVAIL or isinstance(error, socket.gaierror)
+        raise (TransientError if late else FlareError)(
             f"Cannot listen on {host}, port {port}: {error.strerror}. "
-            "Give --listen one of this machine's addresses."
+            "Give --listen one of this machine's addresses, or start again once that one is up."
         ) from None
-
-
-def _files(limits: Limits, most: int) -> int:
-    """How many open files a gateway can use, with room for the journal."""
-    wanted = limits.devices + 4 * limits.strangers + _SPARE_FILES
-    return wanted if most == resource.RLIM_INFINITY else min(wanted, most)
-
-
-@cache
-def dedicate_process() -> None:
-    """Fit a process that is the server's own to thousands of devices. A library never calls it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if _files(LIMITS, soft) < (files := _files(LIMITS, hard)):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
-    # A round replaces a few objects for every stream. At its usual threshold the collector then
-    # walks all streams again and again, which doubles the round's processor time.
-    usual = gc.get_threshold()[0]
-    gc.callbacks.append(
-        lambda *_: gc.set_threshold(max(usual, _OBJECTS_A_STREAM * len(Stream.alive)))
-    )

@@ -10,6 +10,7 @@ from flare_common.learning import evaluation
 from flare_common.learning.batches import count_examples, load_data
 from flare_common.model.weights import Weights
 from flare_common.protocol.wire import round_pb2 as wire
+from flare_common.storage.mounts import reading_data
 from flare_common.task import seeded
 from flare_server.storage.run import Run
 
@@ -65,7 +66,8 @@ def _evaluation_of_task(run: Run) -> Evaluation:
     if task.test_data is None:
         return Evaluation(None, task.validation_data is not None)
     # Loaded before any device trains, so that a fault in it shows at once.
-    data = load_data(task.test_data, run.site, settings.seed)
+    with reading_data(run.site.data):
+        data = load_data(task.test_data, run.site, settings.seed)
     if not count_examples(data):
         log.warning("test_data() holds no examples, so the server scores nothing.")
 

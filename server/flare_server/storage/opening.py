@@ -15,6 +15,7 @@ from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import FIXED_FOR_A_RUN, Settings
 from flare_common.site import Site
 from flare_common.storage.files import owning
+from flare_common.storage.mounts import reading_data, require_data
 from flare_common.task import Task
 from flare_server.aggregation.global_model import GlobalModel
 from flare_server.storage.checkpoints import Checkpoints
@@ -44,8 +45,7 @@ def open_run(
 ) -> Iterator[Run]:
     """Begin a run in `folder`, or resume the one there. Waits up to `wait` s for its lock."""
     algorithm, state = find_algorithm(settings.algorithm), journal_path(folder).parent
-    if data is not None and not data.exists():
-        raise FlareError(f"--data {data} does not exist.")
+    require_data(data)
     with owning(state, wait), closing(Journal(journal_path(folder), durable=durable)) as journal:
         done, facts, kept = journal.last_round(), journal.facts, KeptModels(folder)
         lines = MetricsFile(folder).path
@@ -57,7 +57,8 @@ def open_run(
             )
         site = Site(data, state=state / "task", options=settings.task)
         site.state.mkdir(exist_ok=True)
-        module = task.seeded_model(site, settings.seed)
+        with reading_data(data):
+            module = task.seeded_model(site, settings.seed)
         if settings.init and not done:
             load_init(module, settings.init)
         weights = Weights(module, best_processor())

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
 from datetime import datetime
 
 import pytest
@@ -18,43 +17,25 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from flare_client.link.responder import Answer
 from flare_common.errors import FlareError
-from flare_common.protocol.link import TIMING, Timing
-from flare_lab.relay import Relay
+from flare_common.protocol.link import Timing
 from flare_server.fleet.register import Fleet
 from flare_server.gateway.gateway import Gateway
 from flare_server.transport import Joined, Left, Received
-from rigs.link_rig import WAIT, Device, Events, eventually
+from rigs.link_rig import WAIT, Device, Events, Rig, eventually
 
 QUICK = Timing(heartbeat=0.3, patience=1.5, probe=1, lead=0.5)
-
-
-class Rig(ExitStack):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder = folder
-        self.fleet = Fleet(folder / "fleet")
-        self.invite = folder / "invite"
-        self.invite.write_text(self.fleet.invite(None))
-
-    def start(self, timing=TIMING, secure=True, **relay):
-        self.timing = timing
-        self.gateway = Gateway("127.0.0.1:0", self.fleet if secure else None, timing=timing)
-        self.events = Events(self.enter_context(self.gateway))
-        self.relay = self.enter_context(Relay(self.gateway.port, **relay))
-        return self.events
-
-    def device(self, name="camera", **options):
-        options = {"invite": self.invite, "timing": self.timing} | options
-        return self.enter_context(Device(self.relay.port, self.folder / name, **options))
-
-    def join(self, **options):
-        return self.device(**options), self.events.next(Joined).node
 
 
 @pytest.fixture
 def rig(tmp_path):
     with Rig(tmp_path) as rig:
         yield rig
+
+
+def waits(device, caplog, cause):
+    eventually(lambda: cause in caplog.text)
+    assert "keeps its state" in caplog.text
+    assert not device.outcome.done()
 
 
 def fails(device, cause):
@@ -153,9 +134,50 @@ def test_another_fleets_server_is_refused_and_hears_no_hello(rig, caplog):
     rig.events.next(Left)
     other = rig.folder / "other"
     other.write_text(Fleet(rig.folder / "other fleet").invite())
-    fails(rig.device(invite=other), "not the one in this device's invite")
+    with rig.device(invite=other) as device:
+        waits(device, caplog, "not the one in this device's invite")
     assert "Refused" not in caplog.text
     rig.join(invite=None)
+
+
+def test_a_device_outlasts_a_foreign_server_and_asks_it_seldom(rig, caplog):
+    timing = Timing(lead=2)
+    rig.start(timing)
+    device, node = rig.join()
+    rig.events.ask(node, b"")
+    identity, home = (rig.folder / "camera" / "identity.json").read_bytes(), rig.relay.target
+    with Gateway("127.0.0.1:0", Fleet(rig.folder / "foreign")) as foreign:
+        rig.relay.target = foreign.port
+        rig.relay.cut()
+        waits(device, caplog, "not the one in this device's invite")
+        dials = rig.relay.connections
+        time.sleep(0.7)
+        assert rig.relay.connections == dials
+    rig.relay.target = home
+    assert (rig.events.next(Left).node, rig.events.next(Joined).node) == (node, node)
+    assert (rig.folder / "camera" / "identity.json").read_bytes() == identity
+
+
+def test_a_device_outlasts_a_register_that_has_forgotten_it(rig, caplog):
+    rig.start(Timing(lead=0.2))
+    register = rig.fleet.folder / "fleet.db"
+    old = register.read_bytes()
+    rig.join()[0].close()
+    node, new = rig.events.next(Left).node, register.read_bytes()
+    register.write_bytes(old)
+    waits(rig.device(invite=None), caplog, "has forgotten this device")
+    register.write_bytes(new)
+    assert rig.events.next(Joined).node == node
+
+
+def test_a_device_tells_a_server_that_it_cannot_work_with_and_tries_again(rig, caplog):
+    events = rig.start(Timing(lead=0.2, probe=0.05))
+    answers = iter([Answer(b"no", fatal="Upgrade.", wrong_server=True), Answer(b"yes")])
+    device, node = rig.join(answer=lambda frame: next(answers))
+    assert events.ask(node, b"") == b"no"
+    events.next(Left)
+    waits(device, caplog, "Upgrade.")
+    assert events.ask(events.next(Joined).node, b"") == b"yes"
 
 
 def test_bad_invites_name_the_cause(rig):
@@ -168,16 +190,16 @@ def test_bad_invites_name_the_cause(rig):
 
 
 @pytest.mark.parametrize(("secure", "cause"), [(True, "uses TLS"), (False, "without TLS")])
-def test_insecure_on_one_end_only(rig, secure, cause):
+def test_insecure_on_one_end_only(rig, caplog, secure, cause):
     rig.start(secure=secure)
-    fails(rig.device(insecure=secure), cause)
+    waits(rig.device(insecure=secure), caplog, cause)
 
 
 @pytest.mark.parametrize(("version", "older"), [(0, "this device"), (99, "the server")])
-def test_a_version_mismatch_says_which_end_to_upgrade(rig, monkeypatch, version, older):
+def test_a_version_mismatch_says_which_end_to_upgrade(rig, caplog, monkeypatch, version, older):
     monkeypatch.setattr("flare_client.link.handshake.WIRE_VERSION", version)
     rig.start()
-    fails(rig.device(), f"Upgrade flare-fl on {older}")
+    waits(rig.device(), caplog, f"Upgrade flare-fl on {older}")
 
 
 def test_something_else_on_the_port_is_retried(rig, caplog):
@@ -265,6 +287,29 @@ def test_a_device_learns_to_leave_when_the_path_forgets(rig, caplog):
     eventually(lambda: caplog.text.count("Connected") == 2)
     assert events.ask(node, b"2") == b"2"
     assert events.ask(node, b"held for its return") == b"held for its return"
+    assert rig.relay.connections == 3
+
+
+def test_training_that_outlasts_a_proxys_patience_counts(rig, caplog):
+    events = rig.start(Timing(heartbeat=30, probe=0.5), closes_after=0.6)
+    trained = threading.Event()
+    _, node = rig.join(answer=lambda frame: Answer(b"%d" % trained.wait(WAIT)))
+    eventually(lambda: "closes connections after" in caplog.text)
+    eventually(lambda: events.queue.qsize() == 4)
+    assert [type(events.queue.get()) for _ in range(4)] == [Left, Joined] * 2
+    threading.Timer(2, trained.set).start()
+    assert events.ask(node, b"") == b"1"
+    assert rig.relay.connections == 3
+
+
+def test_a_rest_that_a_proxy_cuts_short_is_spent_away(rig):
+    events = rig.start(Timing(heartbeat=30, probe=0.2, lead=0.4), closes_after=0.3)
+    _, node = rig.join(answer=lambda frame: Answer(frame, rest=5))
+    asked = time.monotonic()
+    events.ask(node, b"")
+    for kind in (Left, Joined, Left, Joined):
+        events.next(kind)
+    assert 4 < time.monotonic() - asked < 6
     assert rig.relay.connections == 3
 
 

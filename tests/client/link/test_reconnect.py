@@ -1,3 +1,5 @@
+import random
+
 from flare_client.link.reconnect import Backoff, Rest, Route
 from flare_common.protocol.link import TIMING
 
@@ -41,6 +43,35 @@ def test_on_a_path_that_drops_the_cheaper_way_is_taken_and_holding_is_tried_agai
     route.dropped(TIMING.heartbeat, Rest.BEAT)
     assert route.plan(1800) is Rest.LEAVE
     assert Rest.CHECK in [route.plan(1800) for _ in range(50)]
+
+
+def test_two_closes_after_one_silence_are_a_proxys_limit():
+    route = Route(TIMING)
+    assert not route.closed(50.2, longest_held=0)
+    assert route.heartbeat == TIMING.heartbeat
+    assert route.closed(50, longest_held=0)
+    assert route.heartbeat == 40
+    assert [route.plan(seconds) for seconds in (5, 120, 1800)] == [Rest.BEAT] * 2 + [Rest.LEAVE]
+    route.heartbeat_lost()
+    route.held(60)
+    assert route.heartbeat == TIMING.heartbeat
+
+
+def test_restarts_and_limits_on_a_connections_age_do_not_hurry_the_heartbeat():
+    rng = random.Random(0)
+    for pace in (3, 30, 200):
+        route = Route(TIMING)
+        for _ in range(500):
+            route.held(pace)
+            assert not route.closed(rng.uniform(0, pace), longest_held=pace)
+        assert route.heartbeat == TIMING.heartbeat
+
+
+def test_a_wrong_server_is_asked_seldom():
+    backoff = Backoff()
+    delays = [backoff.slowly(15) for _ in range(100)]
+    assert 15 <= min(delays) <= 30
+    assert 900 <= min(delays[12:]) <= max(delays) <= 1800
 
 
 def test_heartbeats_quicken_only_when_lost_twice_running():

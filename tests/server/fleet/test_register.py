@@ -1,3 +1,4 @@
+import os
 import sqlite3
 import subprocess
 import sys
@@ -80,6 +81,23 @@ def test_secrets_are_hashed_and_private(fleet):
     assert file.stat().st_mode & 0o777 == 0o600
     assert A not in file.read_bytes()
     assert secret_token not in file.read_bytes()
+
+
+def test_a_new_fleet_and_each_change_to_it_wait_for_the_disk(tmp_path, monkeypatch):
+    flushed, modes, connect = [], [], sqlite3.connect
+
+    class Watched(sqlite3.Connection):
+        def close(self):
+            modes.extend(self.execute("PRAGMA synchronous").fetchone())
+            super().close()
+
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append(os.fstat(file).st_ino))
+    monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: connect(*a, **k, factory=Watched))
+    fleet = Fleet(tmp_path / "new" / "fleet")
+    fleet.admit(A, "a", token(fleet))
+    fleet.revoke("a")
+    assert {*flushed} == {folder.stat().st_ino for folder in (tmp_path, tmp_path / "new")}
+    assert {*modes} == {3}  # EXTRA: SQLite flushes the folder too, after it deletes its journal.
 
 
 def test_the_register_is_bounded(fleet, monkeypatch):

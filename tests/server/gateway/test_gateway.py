@@ -1,16 +1,20 @@
 """The gateway as grpcio's own client sees it, which also shows that the wire is plain gRPC."""
 
+import errno
+import os
 import queue
 import random
+import socket
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from unittest.mock import Mock
 
 import grpc
 import pytest
 
-from flare_common.errors import FlareError
+from flare_common.errors import FlareError, TransientError
 from flare_common.protocol.invite import parse_invite
 from flare_common.protocol.link import METHOD, PART_BYTES, SERVICE, WIRE_VERSION, Timing
 from flare_common.protocol.wire.link_pb2 import Down, Hello, Refusal, Up
@@ -18,7 +22,7 @@ from flare_server.fleet.register import Fleet, identity_of
 from flare_server.gateway.connections import Limits
 from flare_server.gateway.gateway import Gateway
 from flare_server.transport import Joined, Left, Received, Revoked
-from rigs.link_rig import WAIT, Events
+from rigs.link_rig import WAIT, Events, eventually
 
 
 class Call:
@@ -219,7 +223,8 @@ def test_joins_wait_their_turn(start):
 def test_only_a_dedicated_process_has_its_limits_changed(dedicated):
     code = f"""
 import gc, resource, types
-from flare_server.gateway.gateway import Gateway, Stream, dedicate_process
+from flare_server.gateway.gateway import Gateway
+from flare_server.gateway.process import Stream, dedicate_process
 resource.setrlimit(resource.RLIMIT_NOFILE, (500, 900))
 before = gc.get_threshold()
 {dedicated} and dedicate_process()
@@ -230,6 +235,40 @@ with Gateway("127.0.0.1:0", None):
 """
     said = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert said == ("900 False\n" if dedicated else "500 True\n")
+
+
+def test_a_gateway_says_when_open_files_run_short(start, monkeypatch, caplog):
+    monkeypatch.setattr("flare_server.gateway.gateway.most_connections", lambda limits: 2)
+    _, _, call = start(timing=Timing(probe=0.2))
+    assert all(call().hello(number).read().welcome for number in range(2))
+    eventually(lambda: "ulimit -n" in caplog.text)
+
+
+def test_the_default_address_listens_on_a_kernel_without_ipv6(monkeypatch):
+    class Ipv4Only(socket.socket):
+        def __init__(self, family=-1, *others, **named):
+            if family == socket.AF_INET6:
+                raise OSError(errno.EAFNOSUPPORT, os.strerror(errno.EAFNOSUPPORT))
+            super().__init__(family, *others, **named)
+
+    monkeypatch.setattr(socket, "socket", Ipv4Only)
+    with Gateway("[::]:0", None) as gateway:
+        socket.create_connection(("127.0.0.1", gateway.port)).close()
+
+
+@pytest.mark.parametrize(
+    ("error", "passes"),
+    [
+        (OSError(errno.EADDRNOTAVAIL, "Not yet"), True),
+        (socket.gaierror(socket.EAI_AGAIN, "Not yet"), True),
+        (OSError(errno.EACCES, "Not ever"), False),
+    ],
+)
+def test_an_address_that_is_not_up_yet_is_worth_a_retry(monkeypatch, error, passes):
+    monkeypatch.setattr(socket, "create_server", Mock(side_effect=error))
+    with pytest.raises(FlareError, match=error.strerror) as caught, Gateway("127.0.0.1:0", None):
+        pass
+    assert isinstance(caught.value, TransientError) == passes
 
 
 def test_a_taken_port_is_named(start):
