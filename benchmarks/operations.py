@@ -31,7 +31,7 @@ from flare_server.fleet.register import Fleet
 from flare_server.gateway.gateway import Gateway
 from flare_server.rounds.poll import Poll, Polls
 from flare_server.rounds.reporting import Reporter
-from flare_server.rounds.scoring import Scorer
+from flare_server.rounds.scoring import Scorer, Scoring
 from flare_server.serving import serve
 from flare_server.storage.opening import open_run
 from rigs.deployment import BIN, Deployment, wait_until
@@ -116,10 +116,10 @@ def evaluation(run):
                 torch.nn.functional.cross_entropy(logits, truth).item()
                 (logits.argmax(1) == truth).sum().item()
     with timed(f"evaluating {len(labels):,} examples"):
-        metrics = scorer.metrics({})
-    assert "accuracy" in metrics
+        scorer.submit(scoring := Scoring(run.record, run.model.copy(), True))
+    assert "accuracy" in scoring.from_server
     with timed("keeping the evaluated model"):
-        run.keep_model(metrics)
+        run.keep_model()
 
 
 def go_on_without_the_device(run, rounds):

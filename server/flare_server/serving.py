@@ -128,7 +128,7 @@ def assembled(
             transports = [_open_gateway(run, options.listen, options, stop, stack), *transports]
         shown = options.status, options.status_names, options.tensorboard
         on_round = stack.enter_context(watched(folder, settings.rounds, *shown))
-        coordinator = Coordinator(run, _clock, on_round, evaluation=evaluation)
+        coordinator = Coordinator(run, _clock, on_round, evaluation=evaluation, scores_beside=True)
         with _serving(coordinator, transports, stop) as server:
             yield server
         if server.complete:
@@ -167,9 +167,11 @@ def _serving(
         with marked_live(run.folder):
             yield (server := Server(coordinator, transports, stop))
             facts.state = "complete" if server.complete else "stopped"
+            facts.paused, facts.notice = False, ""
             facts.unreported_down_bytes = coordinator.poller.polls.take_traffic()["down_bytes"]
             run.save()
     finally:
+        coordinator.scorer.close()
         write_report(run.folder)
 
 

@@ -1,6 +1,7 @@
 """The global model, and the aggregator that moves it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,14 @@ from flare_common.algorithms.base import ServerRound, WeightedUpdate
 from flare_common.model.replica import Replica
 from flare_common.model.weights import Weights
 from flare_common.settings import TrainingSettings
+
+
+class ModelAt(NamedTuple):
+    """The global model as one round left it."""
+
+    round: int
+    values: Tensor
+    buffers: Mapping[str, Tensor]
 
 
 class GlobalModel:
@@ -46,7 +55,10 @@ class GlobalModel:
         self.replica.apply(codec.decode(delta, self.weights.layout.size))
         self.digest, self.delta = self.replica.digest, delta
 
-    def loaded(self) -> Weights:
-        """The task's model, made to compute with these weights and buffers."""
-        self.weights.load(self.replica.values, self.buffers)
+    def copy(self) -> ModelAt:
+        return ModelAt(self.replica.round, self.replica.values.clone(), self.buffers)
+
+    def loaded(self, earlier: ModelAt | None = None) -> Weights:
+        """The task's model, made to compute with these weights and buffers, or earlier ones."""
+        self.weights.load(*earlier[1:] if earlier else (self.replica.values, self.buffers))
         return self.weights

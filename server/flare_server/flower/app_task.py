@@ -37,8 +37,11 @@ class AppTask:
             if tensor.isnan().any():
                 raise FlareError(f"The array '{name}' in initial_arrays holds NaN.")
         roles, self.sources = _guess(tensors) if model is None else _read(tensors, model)
-        held = {name: (tensors[name], roles[name]) for name in self.sources.values()}
-        self.task = Task(lambda site: holder_of(held), lambda site: [], name="flower-app")
+
+        def holder(site: Site) -> nn.Module:
+            return holder_of({n: (tensors[n].clone(), roles[n]) for n in self.sources.values()})
+
+        self.task = Task(holder, lambda site: [], name="flower-app")
         self.evaluation = Evaluation(self.score if evaluate_fn else None, evaluate_on_devices)
         self.scored: dict[int, MetricRecord] = {}
         """What `evaluate_fn` returned. It may hold lists, which the run's records do not."""

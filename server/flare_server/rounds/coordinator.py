@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 from flare_common import codec
 from flare_server.rounds import evaluating, finishing, training
@@ -28,6 +29,7 @@ class Coordinator:
         on_round: Callable[[Record], None] = lambda record: None,
         *,
         evaluation: Evaluation | None = None,
+        scores_beside: bool = False,
         attempts: int | None = None,
         tickets: random.Random | None = None,
     ) -> None:
@@ -39,7 +41,7 @@ class Coordinator:
         """Whether to pause at each turn."""
         self.turn: Turn | None = None
         """Where the last step paused."""
-        self.scorer = Scorer(run, evaluation)
+        self.scorer = Scorer(run, evaluation, beside=scores_beside)
         self.reporter = Reporter(run, self.scorer.due(run.round), on_round)
         self.poller = Poller(run, clock, tickets or random.SystemRandom(), attempts)
         self._course = self._run_its_course()
@@ -67,12 +69,20 @@ class Coordinator:
     def stop(self) -> None:
         """Give up whatever is under way. A few more steps then leave the folder in order."""
         if not self._stopping:
-            self._course, self._stopping = finishing.stop(self.poller), True
+            self._course, self._stopping = (
+                chain(self._settle(finishing.STOP_GRACE), finishing.stop(self.poller)),
+                True,
+            )
             self.wake_at = -math.inf
+
+    def _settle(self, patience: float = 0) -> Phase:
+        return evaluating.settle(self.run, self.scorer, self.reporter, self.poller.clock, patience)
 
     def _go_on(self) -> None:
         self.turn, self.wake_at = None, -math.inf
         try:
+            if self.scorer.unfinished:
+                list(self._settle())
             for pause in self._course:
                 if not isinstance(pause, Turn):
                     self.wake_at = pause
@@ -89,17 +99,18 @@ class Coordinator:
 
     def _run_its_course(self) -> Phase:
         run, poller, scorer, reporter = self.run, self.poller, self.scorer, self.reporter
-        divergence = Divergence(run)
+        divergence = Divergence(run, poller.attendance)
         if not run.complete or (reporter.behind and scorer.needs_devices):
             yield from training.gather(poller)
         while True:
             if reporter.behind:
                 if scorer.due(run.round):
-                    yield from evaluating.evaluate(poller, scorer)
+                    yield from evaluating.evaluate(poller, scorer, reporter)
                 reporter.report()
                 divergence.after_round()
                 yield Turn("reported", Poll("train", run.round))
             if run.complete:
                 break
             yield from training.train(poller, scorer, divergence)
+        yield from self._settle(math.inf)
         yield from finishing.finish(poller)

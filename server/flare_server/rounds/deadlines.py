@@ -1,5 +1,6 @@
 """Whom a round waits for, and for how long."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import median_low
 
@@ -25,6 +26,7 @@ class Deadlines:
         invited: set[DeviceRecord] | None,
     ) -> None:
         self._fixed = settings.deadline
+        self._ready = ready
         self._asked = {d: s for d, s in ready.items() if invited is None or d in invited}
         # Time between paced rounds is free, so it goes to slow and reconnecting devices.
         self._grace = min(settings.every / 2, LONGEST_GRACE)
@@ -32,23 +34,23 @@ class Deadlines:
         self._typical = median_low(times) if times else None
 
     def awaited(self, now: float) -> set[DeviceRecord]:
-        """All but those who are overdue, or have missed the deadline three times running."""
-        if self._fixed is None and self._typical is None:
-            return set(self._asked)
+        blind = self._fixed is None and self._typical is None
+        return self.not_overdue(now, math.inf if blind else self.for_training())
+
+    def not_overdue(self, now: float, deadline: float) -> set[DeviceRecord]:
+        return {d for d, s in self._asked.items() if not (s.busy and now - s.asked_at >= deadline)}
+
+    def late(self) -> set[DeviceRecord]:
+        """Those who have missed the deadline three times running, so are no longer waited for."""
         deadline = self.for_training()
-        return {
-            device
-            for device, session in self._asked.items()
-            if not (session.busy and now - session.asked_at >= deadline)
-            and not session.always_over(deadline)
-        }
+        return {device for device, session in self._ready.items() if session.always_over(deadline)}
 
     def for_evaluation(self) -> float:
-        """Evaluating may read all of a device's data, so it gets far longer than a round."""
-        typical = self._typical
-        if typical is None:  # The journal's times, from before the server or the links restarted.
-            typical = median_low([device.seconds for device in self._asked] or [0.0])
-        return max(BLIND_DEADLINE, self._fixed or 0, EVALUATION_SLACK * typical)
+        """Evaluating may read all of a device's data, and a whole figure needs the slowest too."""
+        # The journal's times, which outlast a restart of the server or of a link.
+        times = [device.seconds for device in self._asked] or [0.0]
+        typical = EVALUATION_SLACK * median_low(times)
+        return max(BLIND_DEADLINE, self._fixed or 0, typical, SLACK * max(times))
 
     def for_training(self, so_far: Sequence[float] = ()) -> float:
         """Seconds from the round's opening. With no history, its own sorted times tell."""

@@ -1,6 +1,7 @@
 """Telling training that has diverged from a device that is at fault."""
 
 from flare_common.errors import FlareError
+from flare_server.rounds.attendance import Attendance
 from flare_server.rounds.poll import Poll
 from flare_server.storage.roster import DeviceRecord
 from flare_server.storage.run import Run
@@ -23,8 +24,9 @@ class DivergedRunError(FlareError):
 class Divergence:
     """Watches the losses and the failed rounds, and raises `DivergedRunError`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, attendance: Attendance) -> None:
         self._run = run
+        self._attendance = attendance
         self._exploded = self._attempts = 0
         self._witnesses: set[DeviceRecord] = set()
 
@@ -36,7 +38,7 @@ class Divergence:
             first, loss = run.journal.facts.first_loss, run.record["train_loss"]
             raise DivergedRunError(run.round, f"the loss has gone from {first:.3g} to {loss:.3g}")
 
-    def after_failed_attempt(self, poll: Poll, present: set[DeviceRecord], last: bool) -> None:
+    def after_failed_attempt(self, poll: Poll, last: bool) -> None:
         """One device's word does not end the run while others that could train are yet to try."""
         failures = {d: reply.failure for d, reply in poll.answers.items() if not reply.skipped}
         if not failures or not all(failure.diverged for failure in failures.values()):
@@ -44,8 +46,11 @@ class Divergence:
             return
         self._attempts += 1
         self._witnesses |= failures.keys()
-        able = self._witnesses | {d for d in present if d.updates or d not in poll.answers}
-        agreed = len(self._witnesses) >= min(WITNESSES, len(able))
+        if able := self._attendance.members():  # A device that never counted may hold bad data.
+            agreed = len(self._witnesses & able) >= min(WITNESSES, len(able))
+        else:
+            gathered = self._run.settings.min_devices
+            agreed = len(self._witnesses) >= min(WITNESSES, gathered if gathered > 1 else WITNESSES)
         if self._attempts >= DIVERGED_ATTEMPTS and (agreed or last):
             text = next(iter(failures.values())).text
             raise DivergedRunError(poll.round + 1, f"every device reports {text!r}")

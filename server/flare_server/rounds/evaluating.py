@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable, Mapping
 from itertools import count
 
 from flare_common.errors import FlareError
@@ -9,34 +10,65 @@ from flare_common.protocol.brief import read_buffers
 from flare_server.aggregation import influence
 from flare_server.rounds.poll import Phase, Poll, Turn
 from flare_server.rounds.poller import Poller
-from flare_server.rounds.scoring import Scorer, pooled
+from flare_server.rounds.reporting import Reporter
+from flare_server.rounds.scoring import QUICK, Scorer, Scoring, pooled
+from flare_server.storage.run import Run
 
 log = logging.getLogger(__name__)
 
 CALIBRATING_DEVICES = 4
 FINAL_CALIBRATING_DEVICES = 32
+MISSED_FOR = 7 * 86_400.0
+"""A figure counts as lacking a device until that has been away so long, or is revoked."""
 
 
-def evaluate(poller: Poller, scorer: Scorer) -> Phase:
-    """Add metrics to the last round's record and keep its model, if its buffers can be had."""
+def evaluate(poller: Poller, scorer: Scorer, reporter: Reporter) -> Phase:
+    """Have the last round's model scored and kept, if its buffers can be had."""
     run, record = poller.run, poller.run.record
     yield from measure_buffers(poller)
     if not run.model.has_buffers:
         return
-    poll = Poll("validate", run.round)
+    metrics: Mapping[str, float] = {}
+    coverage = None
     if scorer.on_devices:
+        poll = Poll("validate", run.round)
         poll.quiet_until = 0 if run.complete else record["time"] + run.settings.every
         yield Turn("configure", poll)
         yield from poller.wait(poll, poller.ask(poll))
         poller.polls.close()
         yield Turn("aggregate", poll)
-    if poll.metrics is None:
-        poll.metrics = pooled(reply.scores for reply in poll.answers.values())
-    record["metrics"] = scorer.metrics(poll.metrics)
+        reports = {d: reply.scores for d, reply in poll.answers.items() if reply.HasField("scores")}
+        metrics = pooled(reports.values()) if poll.metrics is None else poll.metrics
+        coverage = {
+            "devices": len(reports),
+            "of": len(poller.attendance.members(MISSED_FOR) | reports.keys()),
+            "examples": sum(scores.examples for scores in reports.values()),
+        }
     for key, size in poller.polls.take_traffic().items():
         record[key] += size
-    if run.complete or not run.exploded:
-        run.keep_model(record["metrics"])
+    worth_a_wait = scorer.quick and not scorer.unfinished
+    sound = run.complete or not run.exploded
+    scorer.submit(Scoring(record, run.model.copy(), sound, metrics, coverage))
+    patience = math.inf if run.complete else QUICK * worth_a_wait
+    yield from settle(run, scorer, reporter, poller.clock, patience)
+
+
+def settle(
+    run: Run, scorer: Scorer, reporter: Reporter, clock: Callable[[], float], patience: float = 0
+) -> Phase:
+    """Record the evaluations that have finished, waiting so long for the rest."""
+    until = clock() + patience
+    while True:
+        for scoring in scorer.finished(wait=min(patience, 0.05)):
+            scoring.record["metrics"] = scorer.metrics(scoring)
+            if scoring.coverage:
+                scoring.record["coverage"] = scoring.coverage
+            if scoring.model and scoring.worth_keeping:
+                run.keep_model(scoring.record, scoring.model)
+            reporter.amend(scoring.record)
+        if not scorer.unfinished or clock() >= until:
+            return
+        yield clock()
 
 
 def measure_buffers(poller: Poller) -> Phase:

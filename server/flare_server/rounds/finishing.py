@@ -13,8 +13,8 @@ from flare_server.wording import count_of
 log = logging.getLogger(__name__)
 
 FINISH_GRACE = 60.0
-STOP_GRACE = 4.0
-"""Well within the 10 s after which Docker kills a container that it stops."""
+STOP_GRACE = 3.0
+"""For scores, and again for buffers. Docker kills a container 10 s after it stops it."""
 
 
 def finish(poller: Poller) -> Phase:
@@ -22,7 +22,7 @@ def finish(poller: Poller) -> Phase:
     run, here, opened = poller.run, poller.sessions.by_device, poller.clock()
     if run.round not in run.kept.rounds():  # The run was ended between evaluations.
         yield from measure_buffers(poller)
-        run.keep_model({})
+        run.keep_model()
     run.kept.publish("latest")
     recent = poller.regulars | expected(
         device
@@ -62,7 +62,7 @@ def stop(poller: Poller) -> Phase:
         if not run.model.has_buffers:
             yield from calibrate(poller, FINAL_CALIBRATING_DEVICES, poller.clock() + STOP_GRACE)
         if run.model.has_buffers:
-            run.keep_model({})
+            run.keep_model()
     if (kept := run.kept.publish("latest")) < run.round:
         cause = "its loss has exploded" if run.exploded else "no device measured its buffers"
         log.warning("The model left is round %d's, not round %d's: %s.", kept, run.round, cause)

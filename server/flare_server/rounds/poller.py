@@ -1,14 +1,19 @@
 """Whom a job is put to, and waiting for their answers."""
 
+import logging
 import random
 from collections.abc import Callable, Collection, Iterable
 
+from flare_common.console.progress import format_duration
+from flare_server.rounds.attendance import Attendance
 from flare_server.rounds.deadlines import Deadlines
 from flare_server.rounds.poll import Phase, Poll, Polls
 from flare_server.rounds.sessions import Sessions
 from flare_server.storage.roster import DeviceRecord
 from flare_server.storage.run import Run
 from flare_server.transport import Event, Revoked
+
+log = logging.getLogger(__name__)
 
 LONGEST_RETRY = 60.0
 
@@ -28,6 +33,7 @@ class Poller:
         self.clock = clock
         self.began = clock()
         self.attempts = attempts
+        self.attendance = Attendance(run, clock)
         self.polls = Polls(run)
         self.sessions = Sessions(run, self.polls, clock, tickets)
         self.regulars = expected(d for d in run.devices.values() if d.counted == run.round > 0)
@@ -36,6 +42,8 @@ class Poller:
     def handle(self, event: Event) -> None:
         self.sessions.handle(event)
         if isinstance(event, Revoked) and (device := self.run.devices.get(event.identity)):
+            if device.outcome != "revoked":
+                self.attendance.forget()
             self.run.devices.conclude(device, "revoked")
             self.regulars.discard(device)
             self.polls.excuse(device)
@@ -55,12 +63,29 @@ class Poller:
         sessions, now = self.sessions, self.clock()
         deadlines = Deadlines(self.run.settings, sessions.ready, poll.invited)
         if poll.job != "train":
-            sessions.ask_all(poll, deadlines.awaited(now))
-            deadline = now + deadlines.for_evaluation()
-            return lambda: deadline
+            patience = deadlines.for_evaluation()
+            sessions.ask_all(poll, deadlines.not_overdue(now, patience))
+            return lambda: now + patience
         on_their_way = set(filter(sessions.may_come, self.candidates() - sessions.ready.keys()))
-        sessions.ask_all(poll, deadlines.awaited(now) | on_their_way)
+        awaited, late = deadlines.awaited(now), deadlines.late()
+        for device in late:
+            if not device.late:
+                log.warning(
+                    "Device %s takes %s a round, so it counts in few of them and the model may "
+                    "not fit its data. To wait for it, resume with --set deadline=%.0fs.",
+                    device.name,
+                    format_duration(device.seconds),
+                    2 * device.seconds + 1,
+                )
+        for device in sessions.ready:
+            device.late = device in late
+        sessions.ask_all(poll, awaited - late | on_their_way)
         return lambda: now + deadlines.for_training(self.polls.seconds)
+
+    def present(self, poll: Poll) -> int:
+        """How many devices have sent an update, or were there and not asked for one."""
+        unasked = set() if poll.invited is None else self.candidates() - poll.invited
+        return len(unasked | self.polls.arrivals.keys())
 
     def wait(self, poll: Poll, deadline: Callable[[], float]) -> Phase:
         while poll.awaited and self.clock() < (until := deadline()):

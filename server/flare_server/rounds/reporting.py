@@ -27,6 +27,16 @@ class Reporter:
     def behind(self) -> bool:
         return self._through < self._run.round
 
+    def amend(self, record: Record) -> None:
+        """Publish what a slow evaluation has added, if the round's line is out already."""
+        if record["round"] > self._through:
+            return
+        if record["round"] > (journal := self._run.journal).facts.forgotten:
+            with journal.transaction():
+                journal.put_record(record)
+        self._file.amend(record)
+        self._on_round(record)
+
     def report(self) -> None:
         run, journal = self._run, self._run.journal
         if "metrics" in run.record:

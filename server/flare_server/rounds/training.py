@@ -52,7 +52,9 @@ def train(poller: Poller, scorer: Scorer, divergence: Divergence) -> Phase:
         yield from poller.wait(poll, deadline)
         retry_at = max(now + settings.every, poller.retry_at(attempt))
         while True:
-            if len(polls.arrivals) >= settings.min_updates:
+            if len(polls.arrivals) >= settings.min_updates and (
+                poller.attempts or poller.attendance.allows(poller.present(poll))
+            ):
                 yield Turn("aggregate", poll)
                 polls.decode_arrivals()
                 if enough := len(polls.arrivals) >= settings.min_updates:
@@ -62,15 +64,17 @@ def train(poller: Poller, scorer: Scorer, divergence: Divergence) -> Phase:
                     return
             if clock() >= retry_at:
                 break
-            yield retry_at
+            yield min(retry_at, poller.attendance.wake_at)
             yield from poller.wait(poll, deadline)
-        divergence.after_failed_attempt(poll, poller.candidates(), attempt == poller.attempts)
-        _say_why_waiting(poller, poll, attempt)
+        if len(polls.arrivals) < settings.min_updates:
+            divergence.after_failed_attempt(poll, attempt == poller.attempts)
+            _say_why_waiting(poller, poll, attempt)
 
 
 def _commit(poller: Poller, poll: Poll, opened: float, asked: float) -> Phase:
     polls = poller.polls
     polls.close()
+    poller.attendance.note(poller.present(poll))
     unasked = poller.regulars - poll.invited if poll.invited else set()
     poller.regulars = expected(unasked | poll.answers.keys() | polls.arrivals.keys())
     traffic = polls.take_traffic()

@@ -23,6 +23,11 @@ class Facts:
     state: Literal["waiting", "running", "complete", "stopped", "diverged"] = "waiting"
     cause: str = ""
     """Why it diverged."""
+    paused: bool = False
+    notice: str = ""
+    """What the operator should know of the run just now."""
+    attendance: list[int] = field(default_factory=list)
+    """How many devices could train, in each of the last rounds."""
     resumed_after: list[int] = field(default_factory=list)
     """The rounds after which a server started. The gap after one is not running time."""
     forgotten: int = 0

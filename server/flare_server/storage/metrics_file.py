@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from flare_common.errors import TransientError
+from flare_common.storage.files import replacing
 
 Record = dict[str, Any]
 """One round's line."""
@@ -45,7 +46,13 @@ class MetricsFile:
 
     def append(self, *records: Record) -> None:
         with self._opened() as file:
-            file.write("".join(json.dumps(record) + "\n" for record in records).encode())
+            file.write(b"".join(map(_line, records)))
+
+    def amend(self, record: Record) -> None:
+        """Put `record` in the place of its round's line."""
+        with replacing(self.path) as draft, draft.open("wb") as file:
+            for line, old in self.lines():
+                file.write(_line(record) if old and old["round"] == record["round"] else line)
 
     def flush(self) -> None:
         with self._opened() as file:
@@ -58,6 +65,10 @@ class MetricsFile:
                 yield file
         except OSError as error:
             raise TransientError(f"Cannot write {self.path}: {error.strerror}.") from error
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
 
 
 def _record_in(line: bytes) -> Record | None:

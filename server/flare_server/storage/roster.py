@@ -27,6 +27,10 @@ class DeviceRecord:
     last_contact: float = 0.0
     seconds: float = 0.0
     """From asking for its last update to receiving it."""
+    late: bool = False
+    """It misses the deadline round after round."""
+    other_task: bool = False
+    """Its task file is not the server's."""
     up_bytes: int = 0
     down_bytes: int = 0
     examples: int = 0

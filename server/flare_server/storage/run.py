@@ -13,7 +13,7 @@ from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
 from flare_common.site import Site
 from flare_common.task import Task
-from flare_server.aggregation.global_model import GlobalModel
+from flare_server.aggregation.global_model import GlobalModel, ModelAt
 from flare_server.aggregation.influence import Contribution, weigh
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.journal import CountedUpdate, Journal, Round
@@ -115,11 +115,10 @@ class Run:
         self.journal.save(self.devices.unsaved)
         self.devices.unsaved.clear()
 
-    def keep_model(self, metrics: Mapping[str, float | None]) -> None:
-        metadata = {
-            "round": self.round,
-            "run": self.brief.run.hex(),
-            "metrics": json.dumps(metrics),
-        }
-        self.model.loaded().export(self.kept.path(self.round), metadata)
+    def keep_model(self, record: Record | None = None, earlier: ModelAt | None = None) -> None:
+        """Keep the present model or an earlier one, with the figures of its round's record."""
+        round, record = earlier.round if earlier else self.round, record or {}
+        figures = {key: json.dumps(record.get(key, {})) for key in ("metrics", "coverage")}
+        metadata = {"round": round, "run": self.brief.run.hex(), **figures}
+        self.model.loaded(earlier).export(self.kept.path(round), metadata)
         self.kept.thin()
