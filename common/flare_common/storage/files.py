@@ -1,6 +1,8 @@
 """Files that survive a power cut, and folders that one process owns."""
 
+import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from flare_common.errors import FlareError, TransientError
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -28,6 +32,31 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[Path]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A private folder for a writer that makes temporary files, so that `sweep` can tell them."""
+    folder = path.with_name(f".{path.name}.drafts")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(0o700)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def sweep(folder: Path) -> None:
+    """Remove what kills have left of writes, in a folder that no other process writes to."""
+    for path in (*folder.glob(".*.draft*"), *folder.glob(".tmp??????")):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def set_aside(path: Path) -> None:
+    """Take a file out of use without destroying it."""
+    log.info("Setting %s aside, as it is damaged or from rounds that were taken back.", path)
+    path.replace(path.with_name(f"{path.name}.aside"))
+    flush(path.parent)
 
 
 def make_folder(folder: Path, mode: int = 0o777) -> None:
@@ -63,6 +92,7 @@ def owning(folder: Path, wait: float = 0) -> Iterator[Path]:
     except OSError as error:
         raise FlareError(f"Cannot use the folder {folder}: {error.strerror}.") from error
     try:
+        sweep(folder)
         yield folder
     finally:
         lock.release()

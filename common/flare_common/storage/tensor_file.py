@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from flare_common.errors import FlareError, TransientError
-from flare_common.storage.files import replacing
+from flare_common.storage.files import replacing, scratch_beside
 
 FORMAT = 1
 SLICE = 1 << 21
@@ -34,9 +34,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str,
 def write_safetensors(
     path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, object], mode: int = 0o644
 ) -> None:
-    with replacing(path, mode) as draft:
+    with replacing(path, mode) as draft, scratch_beside(path) as scratch:
         try:
-            save_file(tensors, draft, {key: str(value) for key, value in metadata.items()})
+            save_file(tensors, scratch / path.name, {k: str(v) for k, v in metadata.items()})
+            (scratch / path.name).replace(draft)
         except SafetensorError as error:
             raise TransientError(f"Cannot write {path}: {error}.") from error
 

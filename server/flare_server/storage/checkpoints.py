@@ -1,6 +1,8 @@
 """Whole copies of the server's state, so that resuming replays only the journal's end."""
 
 import logging
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -10,6 +12,8 @@ from flare_common import codec
 from flare_common.algorithms.base import WeightedUpdate
 from flare_common.errors import FlareError
 from flare_common.model.entries import Entries
+from flare_common.model.weights import Weights
+from flare_common.storage.files import set_aside
 from flare_common.storage.tensor_file import DamagedFileError, TensorFile, write_tensors
 from flare_server.aggregation.global_model import GlobalModel
 from flare_server.storage.journal import Journal
@@ -19,7 +23,6 @@ log = logging.getLogger(__name__)
 EVERY_ROUNDS = 1000
 EVERY_BYTES = 16_000_000
 SOONEST = 4
-LAST_RESORT = "Restore the folder from a backup, or start a new run with --init and a kept model."
 
 
 class Checkpoints:
@@ -28,6 +31,8 @@ class Checkpoints:
     def __init__(self, folder: Path, model: GlobalModel) -> None:
         self.bytes_since = 0
         """What the journal has taken in since the newest."""
+        self.irreplaceable = False
+        """The task cannot make the first model again, so a second checkpoint is due at once."""
         self._folder = folder
         self._model = model
         self._origin = folder / "origin.safetensors"
@@ -40,53 +45,90 @@ class Checkpoints:
     @property
     def due(self) -> bool:
         rounds = self._model.replica.round - self._newest
+        if self.irreplaceable and not self._newest:
+            return True
         return rounds >= (SOONEST if self.bytes_since >= EVERY_BYTES else EVERY_ROUNDS)
+
+    def begin(self) -> None:
+        write_tensors(self._origin, self._model.weights.origin, {})
+        self.save()
 
     def save(self) -> None:
         self._newest, self.bytes_since = self._model.replica.round, 0
-        if not self._newest:
-            write_tensors(self._origin, self._model.weights.origin, {})
         write_tensors(self._path(self._newest), self._state(self._newest), {"round": self._newest})
         for old in self.rounds()[:-2]:
             self._path(old).unlink()
 
-    def restore(self, journal: Journal) -> None:
-        """Load the newest good one, and replay the journal's rounds since."""
-        model, origin, last = self._model, TensorFile(self._origin), journal.last_round()
-        for name, tensor in model.weights.origin.items():
-            origin.read_into(name, tensor)
-        self._newest = self._load(last)
-        model.start_at(self._newest, model.replica.values)
-        replays = all(self._replay(journal, n) for n in range(self._newest + 1, last + 1))
-        if not (replays and (end := journal.round(last)) and end.digest == str(model.digest)):
-            raise FlareError(
-                f"The journal in {self._folder} does not replay to the model it recorded. "
-                + LAST_RESORT
-            )
-        model.delta = end.delta
+    def restore(self, journal: Journal, first_model: Callable[[], Weights]) -> None:
+        """Replay the journal from the newest one that leads to its last round.
 
-    def _load(self, last_round: int) -> int:
-        model = self._model
-        for round in reversed(self.rounds()):
-            if round > last_round:
-                raise FlareError(
-                    f"The journal in {self._folder} is older than {self._path(round).name}. "
-                    "Restore the whole folder from one backup."
-                )
+        `first_model` stands in for the files of round 0. The last round's digest checks it too.
+        """
+        first_model, failures = cache(first_model), []
+        rebuilt = self._restore_origin(first_model)
+        last, stored = journal.last_round(), self.rounds()
+        for start in [*(round for round in reversed(stored) if round <= last), None]:
             try:
-                file = TensorFile(self._path(round))
-                for name, tensor in self._state(round).items():
-                    if name in file:  # State that a later release added starts blank.
-                        file.read_into(name, tensor)
-                return round
+                self._load(start, first_model)
             except DamagedFileError as error:
-                log.warning("%s", error)
-                model.reset_aggregator(model.aggregator.settings)  # It may be half filled.
-        raise FlareError(f"No checkpoint in {self._folder} can be read. {LAST_RESORT}")
+                failures.append(str(error))
+                continue
+            if self._leads_to_the_end(journal):
+                break
+            if start is not None:
+                failures.append(f"It does not replay from {self._path(start).name}.")
+        else:
+            raise FlareError(
+                f"The journal in {self._folder} cannot be brought back to the model it recorded. "
+                f"{' '.join([*rebuilt, *failures]) or 'No checkpoint is as old as it.'} "
+                "Restore the folder from a backup, or start a new run with --init and a kept model."
+            )
+        for failure in (*rebuilt, *failures):
+            log.warning("%s Nothing is lost: the run resumes without that file.", failure)
+        for round in stored:
+            if start is None or round > start:
+                set_aside(self._path(round))
+        if rebuilt:
+            write_tensors(self._origin, self._model.weights.origin, {})
+        if failures or start is None:
+            self.save()
+
+    def _restore_origin(self, first_model: Callable[[], Weights]) -> list[str]:
+        tensors = self._model.weights.origin
+        try:
+            file = TensorFile(self._origin)
+            for name, tensor in tensors.items():
+                file.read_into(name, tensor)
+        except DamagedFileError as error:
+            for name, tensor in tensors.items():
+                tensor.detach().copy_(first_model().origin[name])
+            return [str(error)]
+        return []
+
+    def _load(self, round: int | None, first_model: Callable[[], Weights]) -> None:
+        model = self._model
+        model.reset_aggregator(model.aggregator.settings)
+        if round is None:
+            model.replica.values.copy_(first_model().flat)
+        else:
+            file = TensorFile(self._path(round))
+            for name, tensor in self._state(round).items():
+                if name in file:  # State that a later release added starts blank.
+                    file.read_into(name, tensor)
+        self._newest, self.bytes_since = round or 0, 0
+        model.start_at(self._newest, model.replica.values)
+
+    def _leads_to_the_end(self, journal: Journal) -> bool:
+        last = journal.last_round()
+        replays = all(self._replay(journal, n) for n in range(self._newest + 1, last + 1))
+        if not (replays and (end := journal.round(last)) and end.digest == str(self._model.digest)):
+            return False
+        self._model.delta = end.delta
+        return True
 
     def _replay(self, journal: Journal, number: int) -> bool:
         model, round, counted = self._model, journal.round(number), journal.updates(number)
-        if round is None:
+        if round is None or (model.aggregator.state and not counted):
             return False
         if model.aggregator.state:
             decoded = codec.decode_many([c.payload for c in counted], model.weights.layout.size)

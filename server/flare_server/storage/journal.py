@@ -1,15 +1,21 @@
 """The run's record in SQLite. Committing a round here is what makes it have happened."""
 
 import json
+import secrets
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from flare_common.errors import FlareError, TransientError
+from google.protobuf.message import DecodeError
+from pydantic import TypeAdapter
+
+from flare_common.errors import FlareError, TransientError, printable
+from flare_common.settings import Settings
+from flare_common.storage.files import set_aside
 from flare_server.storage.facts import Facts
 from flare_server.storage.metrics_file import Record
 from flare_server.storage.roster import Activity, DeviceRecord
@@ -40,6 +46,7 @@ class Round(NamedTuple):
 
 DEVICE_COLUMNS = [column.name for column in fields(DeviceRecord)]
 FACTS = [fact.name for fact in fields(Facts)]
+_FACTS_TYPE = TypeAdapter(Facts)
 SCHEMA = f"""
 BEGIN;
 CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT);
@@ -59,14 +66,44 @@ def journal_path(run: Path) -> Path:
     return run / "state" / "journal.sqlite"
 
 
+def _connect(path: Path, how: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(f"{path.resolve().as_uri()}?{how}", uri=True)
+    connection.text_factory = bytes.decode  # So that garbled text is not taken for a disk error.
+    return connection
+
+
+def _prepare(path: Path) -> None:
+    """Make it private, and set aside a write-ahead log that was left beside a restored backup.
+
+    SQLite would apply such a log to any file. So each server marks the file, and repeats that mark
+    in every transaction.
+    """
+    ahead = Path(f"{path}-wal")
+    if not path.exists():  # Closing a descriptor would drop this process's SQLite locks.
+        path.touch(0o600)
+    for file in path.parent.glob(f"{path.name}*"):
+        file.chmod(0o600)
+    if not ahead.exists():
+        return
+    marks = []
+    for how in ("immutable=1", "mode=ro"):
+        with suppress(sqlite3.DatabaseError), closing(_connect(path, how)) as connection:
+            marks += connection.execute("PRAGMA application_id").fetchone()
+    if len(set(marks)) == 2:
+        set_aside(ahead)
+        Path(f"{path}-shm").unlink(missing_ok=True)
+
+
 class Journal:
     """`facts` is read on opening, and written by `save`."""
 
     def __init__(self, path: Path, *, read_only: bool = False, durable: bool = True) -> None:
         self._path = path
-        with self._explained():
-            mode = "ro" if read_only else "rwc"
-            self._db = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True)
+        self._mark = secrets.randbits(31)
+        with self.explaining():
+            if not read_only:
+                _prepare(path)
+            self._db = _connect(path, "mode=ro" if read_only else "mode=rw")
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 raise FlareError(f"{path} was written by a later flare-fl. Upgrade to open it.")
@@ -76,8 +113,14 @@ class Journal:
                 if not version:
                     self._db.executescript(SCHEMA)
                 self._migrate()
-        self._stored = dict(self._rows("SELECT * FROM facts"))
-        self.facts = Facts(**{k: json.loads(v) for k, v in self._stored.items() if k in FACTS})
+                self._merge_log()
+                self._db.execute(f"PRAGMA application_id = {self._mark}")
+                self._merge_log()
+            self._stored = dict(self._rows("SELECT * FROM facts"))
+            known = {key: json.loads(text) for key, text in self._stored.items() if key in FACTS}
+            self.facts = _FACTS_TYPE.validate_python(known)
+            if self.facts.settings:
+                self.facts.settings = Settings(**self.facts.settings).model_dump(mode="json")
 
     def close(self) -> None:
         self._db.close()
@@ -101,11 +144,13 @@ class Journal:
 
     def records(self) -> list[Record]:
         """The lines that metrics.jsonl may not hold safely yet."""
-        return [json.loads(text) for (text,) in self._rows("SELECT record FROM records")]
+        with self.explaining():
+            return [json.loads(text) for (text,) in self._rows("SELECT record FROM records")]
 
     def last_record(self) -> Record:
         rows = self._rows("SELECT record FROM records ORDER BY round DESC LIMIT 1")
-        return dict(json.loads(rows[0][0])) if rows else {}
+        with self.explaining():
+            return dict(json.loads(rows[0][0])) if rows else {}
 
     def updates(self, round: int) -> list[CountedUpdate]:
         """In the order in which they were aggregated."""
@@ -117,7 +162,7 @@ class Journal:
         query = """SELECT trained_for, payload FROM updates WHERE device = ?1 AND trained_for > ?2
             AND round IN (SELECT round FROM records WHERE round > ?2)"""
         found = {}
-        with self._explained():
+        with self.explaining():
             for trained_for, payload in self._db.execute(query, (device, after)):
                 found[trained_for] = payload
                 if (limit := limit - len(payload) - DELTA_OVERHEAD) < 0:
@@ -136,7 +181,7 @@ class Journal:
     def deltas_after(self, round: int, limit: int) -> list[bytes]:
         """At least one, and as many more as fit `limit` bytes."""
         deltas: list[bytes] = []
-        with self._explained():
+        with self.explaining():
             for (delta,) in self._db.execute("SELECT delta FROM rounds WHERE round > ?", (round,)):
                 if (limit := limit - len(delta) - DELTA_OVERHEAD) < 0 and deltas:
                     break
@@ -146,8 +191,10 @@ class Journal:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """All of the writes inside reach the disk, or none."""
-        with self._explained(), self._db:
+        with self.explaining(), self._db:
             yield
+            if self._db.in_transaction:
+                self._db.execute(f"PRAGMA application_id = {self._mark}")
 
     def save(self, devices: Collection[DeviceRecord] = ()) -> None:
         """Write the facts that have changed, and these devices. It ends an open transaction."""
@@ -189,6 +236,10 @@ class Journal:
             self.facts.forgotten = through
             self.save()
 
+    def _merge_log(self) -> None:
+        if self._rows("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+            raise sqlite3.OperationalError("another program is reading it")
+
     def _migrate(self) -> None:
         if missing := set(DEVICE_COLUMNS) - set(self._device_columns()):
             added = "".join(f"ALTER TABLE devices ADD {column};" for column in sorted(missing))
@@ -198,19 +249,21 @@ class Journal:
         return [row[1] for row in self._rows("PRAGMA table_info(devices)")]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
-        with self._explained():
+        with self.explaining():
             return self._db.execute(query, values).fetchall()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explaining(self) -> Iterator[None]:
+        """Errors inside are the disk's, or come of what the journal holds."""
         try:
             yield
-        except sqlite3.OperationalError as error:
+        except (sqlite3.OperationalError, OSError) as error:
             raise TransientError(
                 f"Cannot use {self._path}: {error}. Check the disk, then start again to resume."
             ) from error
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, DecodeError, ValueError, TypeError) as error:
+            cause = printable(str(error), 120)
             raise FlareError(
-                f"{self._path} is damaged: {error}. Restore the folder from a backup, or start "
+                f"{self._path} is damaged: {cause}. Restore the folder from a backup, or start "
                 "a new run with --init and a file from its models folder."
             ) from error

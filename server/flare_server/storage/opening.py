@@ -5,16 +5,18 @@ import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from flare_common.algorithms import find_algorithm
 from flare_common.errors import FlareError
+from flare_common.model.layout import Layout
 from flare_common.model.weights import Weights, best_processor
 from flare_common.protocol.brief import layout_in, read_digests, write_brief
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import FIXED_FOR_A_RUN, Settings
 from flare_common.site import Site
-from flare_common.storage.files import owning
+from flare_common.storage.files import owning, sweep
 from flare_common.storage.mounts import reading_data, require_data
 from flare_common.task import Task
 from flare_server.aggregation.global_model import GlobalModel
@@ -57,11 +59,8 @@ def open_run(
             )
         site = Site(data, state=state / "task", options=settings.task)
         site.state.mkdir(exist_ok=True)
-        with reading_data(data):
-            module = task.seeded_model(site, settings.seed)
-        if settings.init and not done:
-            load_init(module, settings.init)
-        weights = Weights(module, best_processor())
+        sweep(kept.path(0).parent)
+        weights = _first_model(task, site, settings.seed, None if done else settings.init)
         layout = weights.layout
         settings = settings.for_model(layout.size, len(layout.trained))
         if algorithm.compressor(layout, settings).limit > MAX_PAYLOAD:
@@ -69,13 +68,21 @@ def open_run(
         # The journal's rounds replay under the settings that they ran with.
         model = GlobalModel(weights, Settings.model_validate(facts.settings) if done else settings)
         checkpoints = Checkpoints(state, model)
+        checkpoints.irreplaceable = settings.init is not None
         if done:
-            _resume(journal, checkpoints, kept, model, settings)
+            init = settings.init if settings.init and settings.init.exists() else None
+            first_model = partial(_first_model, task, site, settings.seed, init)
+            with journal.explaining():
+                _check_layout(facts, layout)
+            checkpoints.restore(journal, first_model)
+            _resume(facts, checkpoints, kept, model, settings)
         else:
-            checkpoints.save()
+            checkpoints.begin()
             _begin(facts, model, task, settings)
-        origin = read_digests(bytes.fromhex(facts.origin), layout)
-        brief = write_brief(bytes.fromhex(facts.run), task, settings, layout, origin)
+        with journal.explaining():
+            run_id, origin = bytes.fromhex(facts.run), bytes.fromhex(facts.origin)
+            digests = read_digests(origin, layout)
+        brief = write_brief(run_id, task, settings, layout, digests)
         facts.settings, facts.state = settings.model_dump(mode="json"), "waiting"
         facts.layout = wire.Brief(tensors=brief.tensors).SerializeToString().hex()
         devices, record = Roster(journal.devices(), done), journal.last_record()
@@ -84,8 +91,16 @@ def open_run(
         )
         run.save()
         if not done:
-            run.keep_model({})  # The last good model, should the first rounds diverge.
+            run.keep_model()  # The last good model, should the first rounds diverge.
         yield run
+
+
+def _first_model(task: Task, site: Site, seed: int, init: Path | None) -> Weights:
+    with reading_data(site.data):
+        module = task.seeded_model(site, seed)
+    if init:
+        load_init(module, init)
+    return Weights(module, best_processor())
 
 
 def _fitting_the_past(facts: Facts, done: int, task: Task, settings: Settings) -> Settings:
@@ -122,18 +137,16 @@ def _begin(facts: Facts, model: GlobalModel, task: Task, settings: Settings) -> 
     facts.origin, facts.trained_weights = origin, model.weights.layout.size
 
 
-def _resume(
-    journal: Journal,
-    checkpoints: Checkpoints,
-    kept: KeptModels,
-    model: GlobalModel,
-    settings: Settings,
-) -> None:
-    facts, layout = journal.facts, model.weights.layout
+def _check_layout(facts: Facts, layout: Layout) -> None:
     began_with = layout_in(wire.Brief.FromString(bytes.fromhex(facts.layout)))
     if difference := layout.difference(began_with, "the run's"):
         raise FlareError(f"The task's model has changed: {difference}. Start a new run.")
-    checkpoints.restore(journal)
+
+
+def _resume(
+    facts: Facts, checkpoints: Checkpoints, kept: KeptModels, model: GlobalModel, settings: Settings
+) -> None:
+    layout = model.weights.layout
     if newest := kept.newest([spec.name for spec in layout.travelling]):
         model.buffers_round, model.buffers = newest
     log.info("Resuming after round %d.", model.replica.round)

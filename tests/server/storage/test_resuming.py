@@ -106,8 +106,9 @@ def test_a_damaged_snapshot_falls_back_on_the_one_before(rig):
     model = rig.serve().until(12).run.model.replica.values.clone()
     flip_a_bit(rig.run.folder / "state" / "snapshot-10.safetensors")
     assert rig.serve().run.model.replica.values.equal(model)
-    flip_a_bit(rig.run.folder / "state" / "snapshot-5.safetensors")
-    with pytest.raises(FlareError, match="No checkpoint"):
+    for checkpoint in rig.run.folder.glob("state/snapshot-*.safetensors"):
+        flip_a_bit(checkpoint)
+    with pytest.raises(FlareError, match=r"snapshot-5\.safetensors is damaged"):
         rig.serve()
 
 
