@@ -50,6 +50,8 @@ class Checkpoints:
         return rounds >= (SOONEST if self.bytes_since >= EVERY_BYTES else EVERY_ROUNDS)
 
     def begin(self) -> None:
+        for round in filter(None, self.rounds()):  # The journal is a backup from before round 1.
+            set_aside(self._path(round))
         write_tensors(self._origin, self._model.weights.origin, {})
         self.save()
 

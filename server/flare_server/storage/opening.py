@@ -53,7 +53,7 @@ def open_run(
         lines = MetricsFile(folder).path
         if done:  # Refused before any time goes into the model.
             settings = _fitting_the_past(facts, done, task, settings)
-        elif (lines.is_file() and lines.stat().st_size) or any(kept.rounds()):
+        elif not facts.run and ((lines.is_file() and lines.stat().st_size) or any(kept.rounds())):
             raise FlareError(
                 f"{folder} holds results but not their journal. Give the run a new folder."
             )
