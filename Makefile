@@ -7,7 +7,7 @@ WIRE := common/flare_common/protocol/wire
 # Without cached bytecode, every process that imports torch starts seconds later.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-flower test-examples test-browser lint docs proto testbed bench peers
+.PHONY: demo test test-flower test-examples test-browser test-proxies lint docs proto testbed bench peers
 
 demo: $(READY)
 	$(BIN)/flare-lab demo
@@ -18,6 +18,10 @@ test: $(READY)
 # Needs chromium on the PATH, or named in CHROMIUM.
 test-browser: $(READY)
 	$(BIN)/pytest -q tests/browser/test_*.py
+
+# Needs haproxy, nginx and tinyproxy on the PATH. The tests start them on loopback.
+test-proxies: $(READY)
+	$(BIN)/pytest -q -n 2 tests/proxies/test_*.py
 
 testbed:
 	$(PYTHON) -u docker/testbed.py $(if $(FAULTS),--faults)
@@ -51,6 +55,8 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 docs: $(READY)

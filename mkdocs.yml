@@ -33,6 +33,7 @@ nav:
       - guides/raspberry-pi.md
       - guides/android.md
       - guides/docker.md
+      - guides/proxies.md
       - guides/monitoring.md
       - guides/traffic.md
       - guides/security.md
