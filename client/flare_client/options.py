@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from flare_common.console.command import MOST_THREADS
 from flare_common.console.config import Frozen
 from flare_common.console.units import Duration, Size
 
@@ -34,7 +35,7 @@ class Options(Frozen):
     export: Path | None = None
     stay: bool = False
     insecure: bool = False
-    threads: int | None = Field(None, ge=1, le=4096)
+    threads: int | None = Field(None, ge=1, le=MOST_THREADS)
     save_every: Duration = 600.0
     allowance: Size | None = None
     only_if: str | None = None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from flare_common.console.command import importing
+from flare_common.console.command import MOST_THREADS, importing
 
 if TYPE_CHECKING:
     from flare_common.settings import Settings
@@ -29,7 +29,9 @@ Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of sett
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting. Repeatable.")
 ]
-Threads = Annotated[int | None, Option(min=1, help="Processor threads for torch.")]
+Threads = Annotated[
+    int | None, Option(min=1, max=MOST_THREADS, help="Processor threads for torch.")
+]
 
 
 def default_address(insecure: bool) -> str:

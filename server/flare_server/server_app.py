@@ -6,6 +6,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from flare_common.console.command import MOST_THREADS
 from flare_common.errors import FlareError
 from flare_server.flags import default_address, task_and_settings
 from flare_server.flower.strategy import FlareStrategy
@@ -24,8 +25,8 @@ def main(grid: Grid, context: Context) -> None:
     for key in ("insecure", "tensorboard"):
         if not isinstance(given.setdefault(key, False), bool):
             raise FlareError(f"{key} cannot be {given[key]!r}. Write true or false, unquoted.")
-    if type(threads := given.get("threads", 1)) is not int or threads < 1:
-        raise FlareError(f"threads cannot be {threads!r}. Write a whole number from 1.")
+    if type(threads := given.get("threads", 1)) is not int or not 1 <= threads <= MOST_THREADS:
+        raise FlareError(f"threads must be a whole number from 1 to {MOST_THREADS}.")
     insecure = bool(given["insecure"])
     try:
         assignments = shlex.split(str(given.get("set", "")))

@@ -41,6 +41,8 @@ def test_the_run_config_sets_the_run(tmp_path):
         ({"run": ""}, "no run"),
         ({"insecure": "false"}, "true or false"),
         ({"threads": "two"}, "whole number"),
+        ({"threads": 10**5000}, "whole number"),
+        ({"rounds": 10**5000}, "no setting can be"),
         ({"uplink": 100}, "with a unit"),
         ({"set": "stpes=3"}, "Did you mean 'steps'"),
         ({"set": "a='"}, "quotation"),

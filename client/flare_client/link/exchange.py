@@ -119,8 +119,8 @@ class Exchange:
                     message.rest = max(1, math.ceil(due - self._now()))
                 message.leaving = last and (last_answer or rest is Rest.LEAVE)
                 await self._stream.send(message)
+                self._last_contact = self._now()
             self.answered += 1
-            self._last_contact = self._now()
             if last_answer or rest is Rest.LEAVE:
                 # It stands once the server ends the stream, which shows that the answer arrived.
                 self._outcome = answer if last_answer else Away(due - self._timing.lead)

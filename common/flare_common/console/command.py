@@ -15,6 +15,7 @@ import typer.core
 from flare_common.console.progress import LogHandler
 from flare_common.errors import FlareError
 
+MOST_THREADS = 4096
 EXTRAS = {
     "flwr": "flower",
     "grpc": "server",

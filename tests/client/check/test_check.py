@@ -6,6 +6,7 @@ import pytest
 from flare_client.check import checklist
 from flare_client.options import Options
 from flare_common.storage.files import owning
+from flare_server.fleet.register import Fleet
 from rigs.deployment import BIN, TINY_TASK, Deployment, free_port, wait_until
 
 
@@ -141,6 +142,10 @@ def test_against_a_real_server(examine, tmp_path):
         _, said = examine(server=fleet.address, task=other, name="porch")
         assert ("ok", "server") in said
         assert "differs from the server's" in said["FAIL", "task"]
+
+        (foreign := tmp_path / "foreign.txt").write_text(Fleet(tmp_path / "foreign").invite())
+        code, said = examine(server=fleet.address, invite=foreign)
+        assert (code, "not the one in" in said["FAIL", "server"]) == (2, True)
 
         fleet.command("flare-server", "revoke", "porch", "--fleet", fleet.fleet)
         assert "revoked" in examine(server=fleet.address)[1]["FAIL", "server"]

@@ -16,8 +16,12 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from flare_client.link.responder import Answer
+from flare_client.rounds import device as rounds
+from flare_client.rounds.store import Store
 from flare_common.errors import FlareError
+from flare_common.protocol.brief import ROUND_PROTOCOL
 from flare_common.protocol.link import Timing
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.fleet.register import Fleet
 from flare_server.gateway.gateway import Gateway
 from flare_server.transport import Joined, Left, Received
@@ -170,14 +174,19 @@ def test_a_device_outlasts_a_register_that_has_forgotten_it(rig, caplog):
     assert rig.events.next(Joined).node == node
 
 
-def test_a_device_tells_a_server_that_it_cannot_work_with_and_tries_again(rig, caplog):
+def test_a_device_tells_a_server_of_another_round_protocol_and_tries_again(rig, caplog):
     events = rig.start(Timing(lead=0.2, probe=0.05))
-    answers = iter([Answer(b"no", fatal="Upgrade.", wrong_server=True), Answer(b"yes")])
-    device, node = rig.join(answer=lambda frame: next(answers))
-    assert events.ask(node, b"") == b"no"
+    device, node = rig.join(answer=rounds.Device(None, Store(rig.folder)).answer)
+
+    def greet(version):
+        request = wire.Request(greeting=wire.Greeting(version=version))
+        return wire.Reply.FromString(events.ask(node, request.SerializeToString()))
+
+    assert "Upgrade flare-fl on this device" in greet(ROUND_PROTOCOL + 1).failure.text
     events.next(Left)
-    waits(device, caplog, "Upgrade.")
-    assert events.ask(events.next(Joined).node, b"") == b"yes"
+    waits(device, caplog, "Upgrade flare-fl on this device")
+    events.next(Joined)
+    assert greet(ROUND_PROTOCOL).HasField("unbriefed")
 
 
 def test_bad_invites_name_the_cause(rig):
