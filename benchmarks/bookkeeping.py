@@ -14,12 +14,15 @@ from dataclasses import replace
 from itertools import cycle
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import nn
 
 from flare_client.rounds.run_state import RunState
+from flare_client.training.data import SiteData
 from flare_client.training.task_learner import TaskLearner
 from flare_common.model.weights import Weights
+from flare_common.protocol.brief import write_brief
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
@@ -73,8 +76,10 @@ def timed_device(weights, sizes, algorithm, seconds):
     settings = TrainingSettings(algorithm=algorithm).for_model(
         weights.layout.size, len(weights.parameters)
     )
-    brief = wire.Brief(settings=settings.model_dump_json())
-    run = RunState(brief, TaskLearner(task, Site(), weights, 0), torch.empty)
+    brief = write_brief(b"", task, settings, weights.layout, np.zeros(0))
+    run = RunState(
+        brief, TaskLearner(task, Site(), weights, SiteData(task, Site(), 0)), torch.empty
+    )
     run.follow = seconds.timed("apply the delta", run.follow)
     run.residual.norm = seconds.timed("residual norm", run.residual.norm)
     seconds.timing("compress", lambda: run.compressor, "accumulate", "sparsify")()

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from flare_client.training.task_learner import draw_batches
+from flare_client.training.data import draw_batches
 from flare_common import Site
-from flare_common.task import seed_everything
+from flare_common.learning.randomness import seed_everything
 from flare_tasks import mnist_cnn
 
 SEED = 0

@@ -39,6 +39,9 @@ def join(
     stay: Annotated[bool | None, Option("--stay", help="Join the next run too.")] = None,
     insecure: Annotated[bool | None, Option("--insecure", help="No TLS, no invite.")] = None,
     threads: Annotated[int | None, Option(help="Processor threads for training.")] = None,
+    processor: Annotated[
+        str | None, Option(help="Where to train, such as cuda. Default: where model() puts it.")
+    ] = None,
     save_every: Annotated[
         str | None, Option(metavar="DURATION", help="How often state is saved. Default: 10m.")
     ] = None,

@@ -7,6 +7,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from flare_client.flower.node import answer_as_node, simulated
+from flare_client.training.check_once import CheckOnce
 from flare_client.training.learner import Learner
 from flare_client.training.task_learner import open_task_learner
 from flare_common.errors import FlareError
@@ -28,7 +29,7 @@ def answer(message: Message, context: Context) -> Message:
     # Only a node's owner names files on it. A simulated node's owner is who started the run.
     config = context.run_config if simulated() else context.node_config
 
-    def open_learner(site: Site, _: Path, brief: wire.Brief, told: TrainingSettings) -> Learner:
+    def open_learner(site: Site, home: Path, brief: wire.Brief, told: TrainingSettings) -> Learner:
         task, data = config.get("task"), config.get("data")
         if told.app:
             raise FlareError("The server runs a Flower app. Use its ClientApp, with flare_mod.")
@@ -41,6 +42,7 @@ def answer(message: Message, context: Context) -> Message:
         if site.data and not site.data.exists():
             raise FlareError(f"The data folder {site.data} does not exist.")
         loaded = load_task(str(Path(str(task)).expanduser())) if task else None
-        return open_task_learner(loaded, site, None, brief, told)
+        check_once = CheckOnce(home / "checked.json", brief.run)
+        return open_task_learner(loaded, site, None, brief, told, check_once)
 
     return answer_as_node(frame, message, context, open_learner)

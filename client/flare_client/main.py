@@ -35,7 +35,8 @@ def site_of(options: Options) -> Site:
     index, count = options.partition
     name = options.name or socket.gethostname() + (f"-{index}" if count > 1 else "")
     require_data(options.data)
-    return Site(options.data, name, state_folder(options) / "task", index=index, count=count)
+    state, trial = state_folder(options) / "task", "partition" in options.model_fields_set
+    return Site(options.data, name, state, {}, index, count, options.processor, trial)
 
 
 def state_folder(options: Options) -> Path:

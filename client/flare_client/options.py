@@ -36,6 +36,7 @@ class Options(Frozen):
     stay: bool = False
     insecure: bool = False
     threads: int | None = Field(None, ge=1, le=MOST_THREADS)
+    processor: str | None = None
     save_every: Duration = 600.0
     allowance: Size | None = None
     only_if: str | None = None

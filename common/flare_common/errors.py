@@ -23,6 +23,10 @@ class WrongServerError(FlareError):
     """The device cannot work with this server, whose operator may yet mend that."""
 
 
+class UnfitError(FlareError):
+    """The task does something that federated training cannot carry."""
+
+
 def suggestion(word: str, valid: Iterable[str]) -> str:
     """Name the nearest valid word, or all of them when none is near."""
     choices = sorted(valid)

@@ -73,6 +73,7 @@ class Settings(TrainingSettings):
     every: Duration = 0.0
     deadline: Duration | None = None
     absence: Duration | None = None
+    processor: str | None = None
     eval_every: int | None = Field(None, ge=1)
 
 

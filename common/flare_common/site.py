@@ -20,3 +20,7 @@ class Site:
     index: int = 0
     """Which of `count` shares of the data is this device's, counted from 0."""
     count: int = 1
+    processor: str | None = None
+    """The `--processor` that the model is moved to, such as "cuda"."""
+    trial: bool = True
+    """Random draws follow from the run's seed and `index`. On a real device they are secret."""

@@ -1,34 +1,33 @@
 """A user's task: finding it, checking it and filling in what it leaves out."""
 
 import difflib
-import importlib.machinery
-import importlib.util
+import hashlib
 import inspect
 import json
-import random
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
 from flare_common.errors import FlareError, suggestion
-from flare_common.model.torch_internals import PlainSGD
+from flare_common.learning.losses import default_loss, loss_of
+from flare_common.learning.randomness import seeded
+from flare_common.model.torch_internals import PlainSGD, without_compile_wrappers
+from flare_common.model.weights import Weights, find_processor
 from flare_common.site import Site
+from flare_common.task_import import import_file
 
 ENTRY_POINTS = "flare.tasks"
 REQUIRED = ("model", "train_data")
-VALUES = ("settings", "version")
+VALUES = ("settings", "version", "personal")
 ARGUMENTS = {
     "model": ("site",),
     "train_data": ("site",),
@@ -37,24 +36,15 @@ ARGUMENTS = {
     "collate": ("examples",),
     "loss": ("model", "batch"),
     "optimizer": ("model", "site"),
+    "scheduler": ("optimizer", "site"),
+    "train_step": ("model", "batch", "optimizers"),
     "metrics": ("model", "batch"),
+    "predict": ("model", "batch"),
+    "scorers": ("site",),
 }
+COMMON_WORDS = ("scheduler", "train_step", "predict", "scorers")
+"""A function of the task's own is often named much like these, so its arguments must fit too."""
 USUAL_AFFIXES = re.compile(r"^(get|make|build|create|compute|configure)_|_(fn|func|function)$")
-
-
-def cross_entropy(model: nn.Module, batch: Any) -> Tensor:
-    if not isinstance(batch, list | tuple) or len(batch) != 2:
-        raise FlareError("Batches are not (inputs, labels), so the task needs loss(model, batch).")
-    inputs, labels = batch
-    if not labels.is_floating_point():
-        labels = labels.long()
-    elif labels.ndim < 2 or labels.shape[1] < 2 or (labels.sum(1) - 1).abs().max() > 0.02:
-        # torch would take a regression's targets for probabilities, and learn nonsense in silence.
-        raise FlareError(
-            "Labels are neither integers nor probabilities, so the task needs loss(model, batch)."
-        )
-    outputs = model(inputs)
-    return nn.functional.cross_entropy(getattr(outputs, "logits", outputs), labels)
 
 
 def sgd(model: nn.Module, site: Site) -> Optimizer:
@@ -70,20 +60,43 @@ class Task:
     test_data: Callable[[Site], Any] | None = None
     validation_data: Callable[[Site], Any] | None = None
     collate: Callable[[list[Any]], Any] = default_collate
-    loss: Callable[[nn.Module, Any], Tensor] = cross_entropy
-    optimizer: Callable[[nn.Module, Site], Optimizer] = sgd
+    loss: Callable[[nn.Module, Any], Any] = default_loss
+    optimizer: Callable[[nn.Module, Site], Optimizer | Sequence[Optimizer]] = sgd
     metrics: Callable[[nn.Module, Any], Mapping[str, Any]] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     version: str = ""
     name: str = "task"
     installed: bool = False
+    scheduler: Callable[[Optimizer, Site], LRScheduler | None] | None = None
+    train_step: Callable[[nn.Module, Any, list[Optimizer]], Any] | None = None
+    predict: Callable[[nn.Module, Any], tuple[Any, ...]] | None = None
+    scorers: Callable[[Site], Mapping[str, Any]] | None = None
+    personal: Sequence[str] = ()
+    source: str = ""
+    """What `load_task` finds it by: its file or its installed name. Empty if made in Python."""
+    digest: str = ""
+    """Of the task's file, if it has one."""
+    scores_a_copy: bool = False
+    """Evaluation changes the model, as the check before round 1 has found."""
+
+    def __post_init__(self) -> None:
+        patterns = self.personal
+        if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+            raise FlareError("""'personal' must be a list of names, such as ["head.*"].""")
+
+    def loss_of(self, model: nn.Module, batch: Any) -> Tensor:
+        return loss_of(self.loss, model, batch)
+
+    def weights_of(self, model: nn.Module, site: Site) -> Weights:
+        return Weights(model, find_processor(site.processor), self.personal)
 
     def seeded_model(self, site: Site, seed: int) -> nn.Module:
+        find_processor(site.processor)  # Seeding reaches only the generators that exist.
         with seeded(seed):
             model = self.model(site)
         if not isinstance(model, nn.Module):
             raise FlareError(f"model() returned {type(model).__name__}. Return a torch.nn.Module.")
-        return model
+        return without_compile_wrappers(model)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Catch slips in those options to which the task's `settings` give a default."""
@@ -99,45 +112,13 @@ class Task:
                 )
 
 
-def seed_everything(*key: int) -> None:
-    """Make whatever the task's code draws next follow from `key`."""
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    # torch.manual_seed also records a traceback for each absent accelerator, at 0.2 ms a call.
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-
-
-@contextmanager
-def seeded(*key: int) -> Iterator[None]:
-    """Seed for the code inside alone: the host program's generators go on as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    try:
-        with torch.random.fork_rng(gpus):
-            seed_everything(*key)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
 def load_task(name_or_file: str) -> Task:
     path = Path(name_or_file)
     if path.suffix.lower() != ".py":
         return installed_task(name_or_file)
     if not path.is_file():
         raise FlareError(f"There is no task file {path}.")
-    name = f"flare_task_{path.stem}"
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # A task may import the files beside it.
-    loader.exec_module(module)
-    return _from_module(module, path.stem, installed=False)
+    return from_module(import_file(path), path.stem)
 
 
 def installed_task(name: str) -> Task:
@@ -149,11 +130,12 @@ def installed_task(name: str) -> Task:
             f"No task named {name!r} is installed. {suggestion(name, installed)} "
             "For your own, pass --task FILE.py."
         )
-    return _from_module(entry.load(), entry.name, installed=True)
+    return from_module(entry.load(), entry.name, installed=True)
 
 
-def _from_module(module: ModuleType, name: str, installed: bool) -> Task:
-    known = [f.name for f in fields(Task) if f.name not in ("name", "installed")]
+def from_module(module: ModuleType, name: str = "", installed: bool = False) -> Task:
+    name = name or module.__name__.rpartition(".")[2]
+    known = [*ARGUMENTS, *VALUES]
     defined = {k: v for k, v in vars(module).items() if not inspect.ismodule(v)}
     parts = {key: defined[key] for key in known if key in defined}
     for key, value in defined.items():
@@ -167,11 +149,19 @@ def _from_module(module: ModuleType, name: str, installed: bool) -> Task:
             raise FlareError(f"The task {name} has no {key}(site). Add that function.")
         if key in parts and key in ARGUMENTS and not _takes(parts[key], ARGUMENTS[key]):
             form = f"def {key}({', '.join(ARGUMENTS[key])})"
-            raise FlareError(f"In the task {name}, '{key}' must be a function: {form}.")
+            raise FlareError(
+                f"In the task {name}, '{key}' must be a function: {form}. "
+                "If it is something else, start its name with an underscore."
+            )
     if not isinstance(parts.get("settings", {}), Mapping):
         raise FlareError(f"In the task {name}, 'settings' must be a dict.")
     parts["version"] = str(parts.get("version", ""))
-    return Task(**parts, name=name, installed=installed)
+    file = Path(getattr(module, "__file__", None) or "")
+    # By lines, so that a copy made on Windows is the same file.
+    text = b"\n".join(file.read_bytes().splitlines()) if file.is_file() else b""
+    digest = hashlib.sha256(text).hexdigest()[:8] if text else ""
+    source = name if installed else str(file.resolve()) if text else ""
+    return Task(**parts, name=name, installed=installed, source=source, digest=digest)
 
 
 def _takes(function: Any, arguments: tuple[str, ...]) -> bool:
@@ -186,11 +176,14 @@ def _near_miss(key: str, value: object, module: ModuleType, absent: set[str]) ->
     if key.startswith("_"):
         return None
     if inspect.isfunction(value) and value.__module__ == module.__name__:
-        candidates = absent - {*VALUES}
+        unlike = {word for word in COMMON_WORDS if not _takes(value, ARGUMENTS[word])}
+        candidates = absent - {*VALUES} - unlike
     elif isinstance(value, nn.Module):
         candidates = absent & {"loss"}
     elif isinstance(value, dict | str | int):
-        candidates = absent & {*VALUES}
+        candidates = absent & {"settings", "version"}
+    elif isinstance(value, list | tuple) and "personal" in absent:
+        return "personal" if key.lower().startswith("personal") else None
     else:
         return None
     word = re.sub("^(e?val|valid)_", "validation_", USUAL_AFFIXES.sub("", key.lower()))

@@ -1,27 +1,31 @@
 """A whole fleet in one process: the same devices, server and bytes, with no sockets."""
 
+import math
 import random
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
-from flare_client.rounds.device import Device, in_memory
+from flare_client.rounds.device import SAVE_EVERY, Device, in_memory
 from flare_client.rounds.store import Store
-from flare_client.training.task_learner import TaskLearner
+from flare_client.training.check_once import CheckOnce
+from flare_client.training.task_learner import TaskLearner, open_task_learner
 from flare_common.errors import FlareError
-from flare_common.model.weights import Weights, best_processor
+from flare_common.model.weights import Weights
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
 from flare_common.site import Site
 from flare_common.task import Task
+from flare_lab.request_log import RequestLog
 from flare_server.serving import serve
 from flare_server.storage.journal import journal_path
 from flare_server.storage.metrics_file import Record
@@ -30,13 +34,15 @@ from flare_server.transport import Event, Joined, Received
 
 ATTEMPTS = 3
 MEMORY_SHARE = 0.5
+LONG_LOG = 256_000_000
 
 
 class InProcess:
     """A transport whose devices answer before `send` returns."""
 
-    def __init__(self, devices: Sequence[Device]) -> None:
-        self._devices = devices
+    def __init__(self, devices: Sequence[Device], log: RequestLog, most_logged: int) -> None:
+        self._devices, self._log, self._most_logged = devices, log, most_logged
+        self._save_at = time.monotonic() + SAVE_EVERY
 
     def attach(self, deliver: Callable[[Event], None]) -> None:
         self._deliver = deliver
@@ -45,10 +51,15 @@ class InProcess:
 
     def send(self, frames: Iterable[tuple[int, bytes]]) -> None:
         for node, frame in frames:
+            self._log.note(node, frame)
             answer = self._devices[node].answer(frame)
             if answer.fatal:
                 raise FlareError(answer.fatal)
             self._deliver(Received(node, answer.frame))
+        self._log.flush()
+        if self._log.size > self._most_logged or time.monotonic() > self._save_at:
+            self._log.save_devices()
+            self._save_at = time.monotonic() + SAVE_EVERY
 
     def limit_frames(self, size: int) -> None:
         """These devices are trusted."""
@@ -98,18 +109,19 @@ def simulate(
     if settings.min_updates > len(sites):
         raise FlareError(f"min_updates cannot be over the {len(sites)} devices simulated.")
     settings = settings.model_copy(update={"min_devices": len(sites), "every": 0.0})
-    processor = best_processor()
     if memory is None:
         memory = MEMORY_SHARE * psutil.virtual_memory().total
 
-    @cache
-    def shared_weights() -> Weights:
-        # Devices train one after another, and each starts by loading its replica.
-        return Weights(task.seeded_model(sites[0], settings.seed), processor)
+    check_once, first = CheckOnce(), list[Weights]()
 
     def open_learner(site: Site, brief: wire.Brief, told: TrainingSettings) -> TaskLearner:
-        site.state.mkdir(parents=True, exist_ok=True)
-        return TaskLearner(task, site, shared_weights(), told.seed, sharers=len(sites))
+        learner = open_task_learner(task, site, None, brief, told, check_once, len(sites))
+        # Each has a model of its own. They train in turn, so one set of weights serves them all.
+        if not first:
+            first.append(learner.weights)
+        elif learner.weights.layout.tensors == first[0].layout.tensors:
+            learner.weights.share(first[0])
+        return learner
 
     def absence(index: int, round: int) -> str:
         draw = random.Random(f"{settings.seed} {round}")
@@ -120,8 +132,10 @@ def simulate(
         if run.round and len(run.devices) != len(sites):
             raise FlareError(f"devices cannot change in mid-run: this run has {len(run.devices)}.")
         needed = 8 * run.layout.size * len(sites)
+        processor = run.model.weights.processor
         if processor.type == "cuda" and needed > MEMORY_SHARE * torch.cuda.mem_get_info()[0]:
             processor = torch.device("cpu")
+            sites = [replace(site, processor="cpu") for site in sites]
         allocate = Allocator(state.parent, memory if processor.type == "cpu" else needed)
         fleet = [
             Device(
@@ -130,12 +144,17 @@ def simulate(
                 name=site.name,
                 objection=partial(absence, index) if presence < 1 else lambda round: "",
                 allocate=allocate,
+                save_every=math.inf,
             )
             for index, site in enumerate(sites)
         ]
-        complete = serve(run, [InProcess(fleet)], stop, on_round, attempts=ATTEMPTS)
-        for device in fleet:
-            device.save()
+        with closing(RequestLog(state.parent / "requests", fleet)) as log:
+            if run.round:
+                log.replay()
+            log.save_devices()
+            transport = InProcess(fleet, log, max(LONG_LOG, 2 * needed))
+            complete = serve(run, [transport], stop, on_round, attempts=ATTEMPTS)
+            log.save_devices()
     return complete
 
 
@@ -146,4 +165,5 @@ def _sites(
         sites = [Site(data, f"device-{i}", index=i, count=devices) for i in range(devices)]
     else:
         sites = [Site(folder, folder.name) for folder in devices]
-    return [replace(s, state=state / s.name / "task", options=settings.task) for s in sites]
+    told = partial(replace, options=settings.task, processor=settings.processor)
+    return [told(site, state=state / site.name / "task") for site in sites]

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from flare_common.errors import FlareError
-from flare_common.task import load_task, seeded
+from flare_common.learning.randomness import seeded
+from flare_common.task import load_task
 
 REQUIRED = "from torch import nn\ndef model(site): ...\ndef train_data(site): ...\n"
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from flare_client.rounds.device import Device
 from flare_client.rounds.store import Store
-from flare_client.training.learner import Trained
+from flare_client.training.learner import Learner, Trained
 from flare_common import algorithms
 from flare_common.algorithms.base import Algorithm, WeightedUpdate
 from flare_common.algorithms.baselines import ErrorCorrection, Mean
@@ -57,7 +57,7 @@ def zeros(site=None):
     return nn.ParameterList([torch.zeros(SIZE)])
 
 
-class Marker:
+class Marker(Learner):
     """A learner that marks two fresh coordinates a round, of which an update carries one."""
 
     def __init__(self, world, node):

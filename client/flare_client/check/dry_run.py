@@ -21,7 +21,6 @@ from flare_client.training.task_learner import open_task_learner
 from flare_common.console.config import combine
 from flare_common.errors import FlareError, TransientError, WrongServerError
 from flare_common.model.replica import Replica
-from flare_common.model.weights import Weights
 from flare_common.protocol.brief import write_brief
 from flare_common.protocol.link import TIMING
 from flare_common.protocol.wire import round_pb2 as wire
@@ -115,7 +114,7 @@ class DryRun:
         settings = combine(Settings, task.settings)
         site = replace(site_of(self._options), options=settings.task)
         site.state.mkdir(exist_ok=True)
-        weights = Weights(task.seeded_model(site, settings.seed))
+        weights = task.weights_of(task.seeded_model(site, settings.seed), site)
         layout = weights.layout
         settings = settings.for_model(layout.size, len(layout.trained))
         return write_brief(b"check", task, settings, layout, Replica(weights, weights.flat).digests)

@@ -34,14 +34,13 @@ class AppHost:
         if options.task:
             raise FlareError("--task and --app each say what to train. Give one of them.")
         self._state = state
-        self._save_every = options.save_every
         config = _node_config(options, site, state)
         self._context = Context(0, secrets.randbits(63), config, RecordDict(), {})
         self._app = load_app(options.app)
 
     def open_learner(self, brief: wire.Brief, settings: TrainingSettings) -> AppLearner:
         self._enter_run(int.from_bytes(brief.run))
-        return AppLearner(self._app, self._context, self._save_every, self._state, brief, settings)
+        return AppLearner(self._app, self._context, self._state, brief, settings)
 
     def beside(self, device: Device) -> Responder:
         self._device = device

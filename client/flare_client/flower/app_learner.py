@@ -2,8 +2,7 @@
 
 import logging
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from flare_client.flower.node import answer_as_node
 from flare_client.flower.pull import guided
-from flare_client.training.learner import DivergedError, SittingOut, Trained
+from flare_client.training.learner import DivergedError, Learner, SittingOut, Trained
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
 from flare_common.flower.app_terms import AppTerms
@@ -26,14 +25,14 @@ from flare_common.model.weights import Weights
 from flare_common.protocol.brief import layout_in
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
-from flare_common.storage.tensor_file import DamagedFileError, TensorFile, write_tensors
+from flare_common.storage.tensor_file import DamagedFileError, TensorFile
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[Message, Context], Message]
 
 
-class AppLearner:
+class AppLearner(Learner):
     """Buffers, such as BatchNorm's statistics, stay on the device from round to round.
 
     The app's training keeps them current, as it does under FedAvg, and the server pools them
@@ -44,7 +43,6 @@ class AppLearner:
         self,
         handler: Handler,
         context: Context,
-        save_every: float,
         folder: Path,
         brief: wire.Brief,
         settings: TrainingSettings,
@@ -62,11 +60,13 @@ class AppLearner:
         self.weights = Weights(holder_of(zeros))
         self._handler = handler
         self._context = context
-        self._run = brief.run.hex()
-        self._path = folder / "buffers.safetensors"
-        self._save_every = save_every
-        self._save_at = -math.inf
-        self._buffers = self._saved_buffers()
+        self._buffers = self._buffers_in(folder / "buffers.safetensors", brief.run.hex())
+
+    def state(self) -> dict[str, Any]:
+        return {"buffers": self._buffers}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._buffers = state.get("buffers", self._buffers)
 
     def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained:
         weights, terms = self.weights, AppTerms.read(settings.app)
@@ -83,7 +83,7 @@ class AppLearner:
         if not math.isfinite(loss):
             raise DivergedError(f"the loss is {loss}")
         # The change, not the result: a half-precision array was rounded on its way to the app.
-        shadowed, layout = self._shadowed(reply), weights.layout
+        shadowed, layout = guiding.shadowed | self._shadowed(given, reply), weights.layout
         for at, (spec, span) in enumerate(zip(layout.trained, layout.spans, strict=True)):
             if at in guiding.reached:  # What guides did to these is part of the app's change.
                 weights.flat[span] = start[span]
@@ -93,8 +93,8 @@ class AppLearner:
         buffers = {s.name: after[s.name].to(s.torch_dtype).contiguous() for s in layout.travelling}
         if any(buffer.isnan().any() for buffer in buffers.values()):
             raise DivergedError("a buffer holds NaN")
-        self._keep(buffers)
-        return Trained(loss, examples, metrics)
+        self._buffers = buffers
+        return Trained(loss, examples, metrics, guiding.noised(after))
 
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         if self._buffers is None:  # It has joined since the last round, or lost its folder.
@@ -137,28 +137,23 @@ class AppLearner:
                 )
         return tensors
 
-    def _shadowed(self, reply: RecordDict) -> set[str]:
-        """Arrays that came back equal to a later one, and so are tied to it.
+    def _shadowed(self, given: ArrayRecord, reply: RecordDict) -> set[str]:
+        """Arrays that differed from a later one and came back equal to it, and so are tied to it.
 
         Loading overwrote them, so how they differ from what was sent is not training's work.
         """
         (arrays,) = reply.array_records.values()
         trained = {spec.name for spec in self.weights.layout.trained}
         last = {arrays[name].data: name for name in self._sources if name in trained}
-        return trained - {*last.values()}
+        return {name for name in trained if given[name].data != given[last[arrays[name].data]].data}
 
-    def _keep(self, buffers: dict[str, Tensor]) -> None:
-        self._buffers = buffers
-        if buffers and time.monotonic() >= self._save_at:
-            write_tensors(self._path, buffers, {"run": self._run})
-            self._save_at = time.monotonic() + self._save_every
-
-    def _saved_buffers(self) -> dict[str, Tensor] | None:
-        if not self._path.exists():
+    def _buffers_in(self, path: Path, run: str) -> dict[str, Tensor] | None:
+        """Where the state's first format kept them."""
+        if not path.exists():
             return None
         try:
-            file = TensorFile(self._path)
-            if file.facts["run"] != self._run:
+            file = TensorFile(path)
+            if file.facts["run"] != run:
                 return None
             return {s.name: file.read(s.name).view(s.shape) for s in self.weights.layout.travelling}
         except DamagedFileError as error:
@@ -193,5 +188,5 @@ def flare_mod(message: Message, context: Context, call_next: Handler) -> Message
     if frame is None:
         return call_next(message, context)
     return answer_as_node(
-        frame, message, context, lambda _, *run: AppLearner(call_next, context, 0, *run)
+        frame, message, context, lambda _, *run: AppLearner(call_next, context, *run)
     )

@@ -49,7 +49,9 @@ def answer_as_node(
     home = Path(str(config.get("flare-state", default))).expanduser()
     host = "simulated" if simulated() else socket.gethostname()
     name = str(config.get("flare-name", host + suffix))
-    site = Site(name=name, state=home / "task", index=index, count=count)
+    processor = str(config["flare-processor"]) if "flare-processor" in config else None
+    trial = simulated() or "partition-id" in config
+    site = Site(None, name, home / "task", {}, index, count, processor, trial)
     with _carried(context) if simulated() else owning(home, LOCK_WAIT) as folder:
         device = Device(
             partial(open_learner, site, folder),

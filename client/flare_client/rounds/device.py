@@ -16,7 +16,7 @@ from flare_client.rounds.progress import DownloadProgress
 from flare_client.rounds.run_state import RunState, settings_in
 from flare_client.rounds.store import Exporter, Store
 from flare_client.training.learner import DivergedError, Learner, SittingOut
-from flare_common.errors import FlareError, TransientError, WrongServerError, printable
+from flare_common.errors import FlareError, TransientError, UnfitError, WrongServerError, printable
 from flare_common.flower.app_terms import FLOWER_MESSAGE
 from flare_common.protocol.brief import ROUND_PROTOCOL, brief_id, layout_in, next_ticket
 from flare_common.protocol.wire import round_pb2 as wire
@@ -118,6 +118,13 @@ class Device:
             self.store.save(self.run, None if self.save_every else self._ticket)
             self._unsaved = False
 
+    def replay(self, request: wire.Request) -> None:
+        """Work again through a request that this device had answered since its last save."""
+        if self.run is None and (stored := self.store.brief()):
+            self._join(stored)
+        self._ticket = request.ticket - 1
+        self._reply(request)
+
     def _reply(self, request: wire.Request) -> wire.Reply:
         job = request.WhichOneof("job")
         if job == "greeting":
@@ -166,6 +173,8 @@ class Device:
             self._last_excuse = str(excuse)
             return wire.Reply(skipped=str(excuse))
         except Exception as error:  # The task's own code may raise anything.
+            if isinstance(error, UnfitError) and not self.stay:
+                raise
             text = printable(f"{type(error).__name__}: {error}")
             if text != self._last_excuse:
                 log.exception("%s fails in round %d.", name, request.round + 1)
@@ -207,6 +216,7 @@ class Device:
             round=run.replica.round,
             whole=run.whole,
             exports=self.export is not None,
+            task_digest=run.learner.task_digest,
             identity=self.identity,
             name=self.name if self.identity else "",
         )
@@ -216,18 +226,13 @@ class Device:
         self.save()
         self.run = None  # Frees the last run's memory.
         try:
-            layout = layout_in(brief)
+            layout_in(brief)  # One that cannot be read is refused before a model is built.
             learner = self.open_learner(brief, settings_in(brief))
         except FlareError:
             raise
         except Exception as error:
             log.exception("The model could not be built.")
             raise FlareError(f"The model could not be built: {error!r}.") from error
-        if difference := learner.weights.layout.difference(layout, "the server's"):
-            raise FlareError(
-                f"This device's model differs from the server's: {difference}. "
-                "Give both the same task."
-            )
         processor = learner.weights.processor
         run = RunState(brief, learner, lambda size: self.allocate(size, processor))
         self._ticket = self.store.restore(run)

@@ -16,7 +16,8 @@ def local_round(
     trained = learner.train(local.k, local.settings, guides)
     if not local.w.sum().float().isfinite():
         raise DivergedError("the weights are no longer finite")
-    notes = {name: note for guide in guides for name, note in guide.finish().items()}
+    heard = [guide for guide in guides if not (trained.noised and guide.tells_of_gradients)]
+    notes = {name: note for guide in heard for name, note in guide.finish().items()}
     # 2. Error accumulation: a += w − g.
     candidates = compressor.accumulate(local, notes)
     # 3. Sparsification: send the top entries of a, and take them out of it.

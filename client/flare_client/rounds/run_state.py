@@ -15,7 +15,7 @@ from flare_common.errors import FlareError
 from flare_common.model.entries import Entries
 from flare_common.model.layout import Role
 from flare_common.model.replica import Replica
-from flare_common.protocol.brief import read_buffers, settings_for, write_buffers
+from flare_common.protocol.brief import layout_in, read_buffers, settings_for, write_buffers
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 
@@ -42,6 +42,7 @@ class RunState:
     ) -> None:
         self.learner = learner
         self.layout = learner.weights.layout
+        self.brief = wire.Brief()
         self.rebrief(brief)
         first = allocate(self.layout.size).copy_(learner.weights.flat)
         self.replica = Replica(learner.weights, first)
@@ -54,7 +55,16 @@ class RunState:
         """The fleet's pooled buffers, if they have come for the replica's round."""
 
     def rebrief(self, brief: wire.Brief) -> None:
+        if brief == self.brief:
+            return
         settings = settings_in(brief)
+        if difference := self.layout.difference(layout_in(brief), "the server's"):
+            raise FlareError(
+                f"This device's model differs from the server's: {difference}. "
+                "Give both the same task."
+            )
+        if brief.task_digest and self.learner.task_digest not in ("", brief.task_digest):
+            log.warning("The task's file differs from the server's, and status will say so.")
         self.algorithm = find_algorithm(settings.algorithm)
         self.brief, self.settings = brief, settings
         self.compressor = self.algorithm.compressor(self.layout, settings)

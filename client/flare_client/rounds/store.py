@@ -1,7 +1,9 @@
 """What a device keeps on disk: its state, and the model for its own programs."""
 
+import io
 import logging
 import math
+import pickle
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -35,6 +37,8 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "run.safetensors"
         self._blocks = folder / "blocks"
+        self.mark = 0
+        """A number that its owner saves with the state."""
 
     def brief(self) -> wire.Brief | None:
         """The brief of the run whose state is stored."""
@@ -45,6 +49,9 @@ class Store:
         except DamagedFileError as error:
             self._set_aside(error)
             return None
+
+    def saved_mark(self) -> int:
+        return int(TensorFile(self._path).facts.get("mark", 0)) if self.brief() else 0
 
     def save(self, run: RunState, ticket: int | None) -> None:
         residual = run.residual
@@ -57,7 +64,10 @@ class Store:
         } | {f"memory.{name}": tensor for name, tensor in residual.memory.items()}
         if moved := run.last_delta:
             tensors["moved"] = _from_bytes(codec.encode_floats(moved, run.layout.size))
+        learner = {name: part for name, part in run.learner.state().items() if part}
+        tensors |= {f"learner.{name}": _packed(part) for name, part in learner.items()}
         facts: dict[str, Any] = {
+            "learner": list(learner),
             "round": run.replica.round,
             "whole": run.whole,
             "counted": residual.counted,
@@ -65,6 +75,7 @@ class Store:
             "pending": pending,
             "memory": list(residual.memory),
             "ticket": ticket,
+            "mark": self.mark,
         }
         write_tensors(self._path, tensors, facts)
 
@@ -100,6 +111,14 @@ class Store:
         residual.counted, residual.trained = facts["counted"], facts["trained"]
         residual.pending = Update(payload=payload, **facts["pending"]) if facts["pending"] else None
         residual.memory = {name: file.read(f"memory.{name}") for name in facts["memory"]}
+        learner = {}
+        for name in facts.get("learner", ()):
+            packed = io.BytesIO(file.read(f"learner.{name}").numpy().data)
+            try:
+                learner[name] = torch.load(packed, "cpu", weights_only=True)
+            except pickle.UnpicklingError:
+                log.warning("The saved %s hold objects that are unsafe to load, so are new.", name)
+        run.learner.restore(learner)
         ticket: int | None = facts["ticket"]
         return ticket
 
@@ -165,6 +184,11 @@ class Exporter:
         run.learner.weights.export(self._path, {"round": version[1], "run": version[0].hex()})
         self._written = version
         self._next_at = began + max(EXPORT_EVERY, (self._clock() - began) / EXPORT_SHARE)
+
+
+def _packed(value: object) -> Tensor:
+    torch.save(value, packed := io.BytesIO())
+    return torch.frombuffer(packed.getbuffer(), dtype=torch.uint8)
 
 
 def _from_bytes(data: bytes) -> Tensor:

@@ -1,22 +1,14 @@
-"""What a device asks of whatever trains its model, and the data that it trains on."""
+"""What a device asks of whatever trains its model."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from flare_common.algorithms.base import Guide
-from flare_common.learning.batches import count_examples
 from flare_common.learning.evaluation import Totals
 from flare_common.model.weights import Weights
 from flare_common.settings import TrainingSettings
-
-SOONEST_RELOAD = 10.0
-LATEST_RELOAD = 600.0
-RELOAD_SHARE = 0.01
-"""Between those two bounds, reloading takes this share of the device's time."""
 
 
 class SittingOut(Exception):
@@ -33,12 +25,22 @@ class Trained(NamedTuple):
     loss: float
     examples: int
     metrics: dict[str, float]
+    noised: bool = False
+    """Privacy noise may have been added after the guides saw the gradients."""
 
 
 class Learner(Protocol):
     """Each method starts from the model as `weights` holds it."""
 
     weights: Weights
+    task_digest: str = ""
+
+    def state(self) -> dict[str, Any]:
+        """What to save with the device's state: tensors and plain values, in lists and dicts."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take up what `state` gave, or any part of it."""
 
     def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained: ...
 
@@ -46,35 +48,3 @@ class Learner(Protocol):
         """The buffers that this device's data changes."""
 
     def validate(self, round: int, settings: TrainingSettings) -> Totals: ...
-
-
-class FreshData:
-    """A data set that is loaded again now and then."""
-
-    def __init__(
-        self, load: Callable[[], Any], clock: Callable[[], float] = time.monotonic, sharers: int = 1
-    ):
-        """`sharers` devices take turns in this process, so each reloads that much less often."""
-        self._sharers = sharers
-        self._load = load
-        self._clock = clock
-        self._data: Any = None
-        self._stale_at = 0.0
-
-    @contextmanager
-    def reading(self) -> Iterator[Any]:
-        """Yield the data set. If it is empty or fails, it is loaded anew the next time."""
-        try:
-            if self._data is None or self._clock() >= self._stale_at:
-                self._data = None  # Two copies may not fit in memory.
-                began = self._clock()
-                self._data = self._load()
-                wait = (self._clock() - began) / RELOAD_SHARE
-                wait = min(max(wait, SOONEST_RELOAD), LATEST_RELOAD)
-                self._stale_at = began + self._sharers * wait
-            if not count_examples(self._data):
-                raise SittingOut("it has no examples yet")
-            yield self._data
-        except Exception:
-            self._data = None
-            raise

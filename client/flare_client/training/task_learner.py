@@ -1,27 +1,37 @@
 """Local training of a task's model."""
 
+import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from flare_client.training.learner import DivergedError, FreshData, SittingOut, Trained
+from flare_client.training.check_once import CheckOnce
+from flare_client.training.data import Cursor, SiteData
+from flare_client.training.learner import DivergedError, Learner, SittingOut, Trained
+from flare_client.training.optimizers import CarriedState, Schedule, groups_of
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
-from flare_common.learning.batches import load_data, make_batch
+from flare_common.learning.batches import make_batch
 from flare_common.learning.evaluation import Totals, evaluate
+from flare_common.learning.preflight import check_buffers
+from flare_common.learning.randomness import seeded
+from flare_common.learning.stepping import Stepper, build_optimizers
 from flare_common.model.layout import Role
 from flare_common.model.torch_internals import Norm
-from flare_common.model.weights import Weights, best_processor
+from flare_common.model.weights import Weights
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
-from flare_common.task import Task, installed_task, seeded
+from flare_common.task import Task, installed_task
+
+log = logging.getLogger(__name__)
 
 CALIBRATION_BATCHES = 8
 LARGEST_LOSS = torch.finfo(torch.float32).max
@@ -29,7 +39,7 @@ LARGEST_LOSS = torch.finfo(torch.float32).max
 BLOWN_UP = 1e6
 
 
-class TaskLearner:
+class TaskLearner(Learner):
     """Runs a task's own functions on one device's data."""
 
     def __init__(
@@ -37,76 +47,138 @@ class TaskLearner:
         task: Task,
         site: Site,
         weights: Weights,
-        seed: int,
+        data: SiteData,
         stop: threading.Event | None = None,
-        sharers: int = 1,
+        check: Callable[[], Task] | None = None,
     ) -> None:
-        self.weights = weights
-        self._task = task
-        self._site = site
-        self._seed = seed
+        """`check` comes before any work, and gives the task to go on with."""
+        self.weights, self.task_digest = weights, task.digest
+        self._task, self._site, self._data = task, site, data
         self._stop = stop or threading.Event()
-        self._sharers = sharers
-        self._carried: dict[str, Tensor] = {}
-        """Buffers that training reads, such as a moving average, as the last round left them."""
-        self._train_data = self._fresh(task.train_data)
-        self._validation_data = self._fresh(task.validation_data or (lambda site: []))
+        self._check = check or (lambda: task)
+        self._buffers: dict[str, Tensor] = {}
+        """Those that training reads, such as a moving average, as the last round left them."""
+        self._cursor = Cursor()
+        self._carried = CarriedState()
+        self._schedule: Schedule | None = None
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "personal": {name: tensor.detach() for name, tensor in self.weights.personal.items()},
+            "buffers": self._buffers,
+            "optimizers": self._carried.saved,
+            "position": self._cursor.position,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._put_personal(state.get("personal", {}))
+        self._buffers = state.get("buffers", {})
+        self._carried = CarriedState(state.get("optimizers"))
+        self._cursor = Cursor(state.get("position", 0))
 
     @torch.enable_grad()
     def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained:
-        model, losses, learnt = self.weights.model, [], False
-        with self._train_data.reading() as data, seeded(*self._key(round)):
-            self._resume_training()
-            optimizer = self._optimizer(settings.lr, guides)
+        with self._training(round, settings.batch_size, settings.steps) as (batches, examples):
+            optimizers = self._optimizers(round, settings.lr)
+            stepper, losses = Stepper(self._task, self.weights, optimizers, guides), []
             try:
-                for step, batch in enumerate(self._batches(data, round, settings, settings.steps)):
-                    loss = self._task.loss(model, batch)
-                    losses.append(loss.item())
+                for batch in batches:
+                    losses.append(stepper.step(batch))
                     if not abs(losses[-1]) <= LARGEST_LOSS:
-                        raise DivergedError(f"the loss is {losses[-1]} at step {step + 1}")
-                    if loss.requires_grad:
-                        loss.backward()
-                        learnt = True
-                    self._step(optimizer, guides, step)
-            finally:
-                model.zero_grad()
-            # The server sees only a round's mean, so it cannot tell if the very first blows up.
-            first, *later = losses
-            if min(later, default=0) > BLOWN_UP * max(abs(first), 1):
-                raise DivergedError(f"one step took the loss from {first:.3g} to {later[0]:.3g}")
-            if not learnt:
+                        raise DivergedError(f"the loss is {losses[-1]} at step {len(losses)}")
+                self._check_sound(losses)
+            except DivergedError:
+                self._carried = CarriedState()
+                raise
+            if not stepper.learnt:
                 raise SittingOut("its loss has no gradient, so is detached or constant")
+            self._carried.take(optimizers)
             changed = self._changed(Role.BUFFER)
             if all(buffer.isfinite().all() for buffer in changed.values()):
-                self._carried = {name: buffer.detach().clone() for name, buffer in changed.items()}
-            return Trained(sum(losses) / len(losses), len(data), {})
+                self._buffers = {name: buffer.detach().clone() for name, buffer in changed.items()}
+            return Trained(sum(losses) / len(losses), examples, {}, stepper.noised)
 
-    @torch.no_grad()
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
-        weights = self.weights
-        self._resume_training()
-        norms = {m: m.momentum for m in weights.model.modules() if isinstance(m, Norm)}
+        task, model = self._task, self.weights.model
+        norms = {m: m.momentum for m in model.modules() if isinstance(m, Norm)}
+        job = self._training(round, settings.batch_size, CALIBRATION_BATCHES, learns=False)
         try:
-            with self._train_data.reading() as data, seeded(*self._key(round)):
-                batches = self._batches(data, round, settings, CALIBRATION_BATCHES)
+            with job as (batches, _), torch.set_grad_enabled(task.train_step is not None):
+                forward: Callable[[Any], object] = partial(task.loss_of, model)
+                if task.train_step:  # Only it knows how the model is called.
+                    optimizers = build_optimizers(task, self.weights, self._site)
+                    _scale_rates(optimizers, 0, 0)
+                    forward = Stepper(task, self.weights, optimizers, ()).step
                 for seen, batch in enumerate(batches, start=1):
                     for norm in norms:
                         norm.momentum = 1 / seen  # The plain mean over these batches.
-                    self._task.loss(weights.model, batch)
+                    forward(batch)
         finally:
             for norm, momentum in norms.items():
                 norm.momentum = momentum
         return self._changed(Role.BUFFER, Role.STATISTIC)
 
     def validate(self, round: int, settings: TrainingSettings) -> Totals:
-        with self._validation_data.reading() as data, seeded(*self._key(round)):
-            return evaluate(self._task, self.weights, data, settings.batch_size)
+        with self._data.validation.reading() as data, seeded(*self._data.key(round)):
+            return evaluate(self._check(), self.weights, data, settings.batch_size)
 
-    @torch.no_grad()
-    def _resume_training(self) -> None:
-        self.weights.train_mode()
-        for name, buffer in self._carried.items():
-            self.weights.model.get_buffer(name).copy_(buffer)
+    @contextmanager
+    def _training(
+        self, round: int, batch_size: int, count: int, learns: bool = True
+    ) -> Iterator[tuple[Iterator[Any], int]]:
+        """Yield batches, and how many examples there are. Only a whole round leaves a trace."""
+        weights, key, whole = self.weights, self._data.key(round), False
+        personal = {name: tensor.detach().clone() for name, tensor in weights.personal.items()}
+        cursor = self._cursor if learns else Cursor()
+        try:
+            with self._data.train.reading() as data, seeded(*key):
+                self._check()
+                weights.train_mode()
+                for name, buffer in self._buffers.items():
+                    weights.model.get_buffer(name).detach().copy_(buffer)
+                yield self._batches(cursor.draw(data, batch_size, count, key)), len(data)
+            whole = learns
+        finally:
+            weights.model.zero_grad()
+            if not whole:
+                self._put_personal(personal)
+
+    def _batches(self, drawn: Iterator[tuple[Any, list[int]]]) -> Iterator[Any]:
+        for source, indices in drawn:
+            if self._stop.is_set():
+                raise SittingOut("it is stopping")
+            yield make_batch(self._task, source, indices, self.weights.processor)
+
+    def _optimizers(self, round: int, lr: float | None) -> list[Optimizer]:
+        task, site = self._task, self._site
+        optimizers = build_optimizers(task, self.weights, site)
+        first = optimizers[0].param_groups[0].get("lr")
+        if scheduler := task.scheduler:
+            if self._schedule is None or round < self._schedule.round:
+                with seeded(0):  # What the round draws must not depend on when this is built.
+                    idle = build_optimizers(task, self.weights, site)
+                    self._schedule = Schedule(idle, lambda optimizer: scheduler(optimizer, site))
+            self._schedule.apply(round, optimizers)
+        if lr is not None:
+            _scale_rates(optimizers, lr, first)
+        with self.weights.precise():
+            self._carried.give(optimizers)
+        return optimizers
+
+    def _check_sound(self, losses: list[float]) -> None:
+        # The server sees only a round's mean, so it cannot tell if the very first blows up.
+        first, *later = losses
+        if min(later, default=0) > BLOWN_UP * max(abs(first), 1):
+            raise DivergedError(f"one step took the loss from {first:.3g} to {later[0]:.3g}")
+        if any(tensor.isnan().any() for tensor in self.weights.personal.values()):
+            raise DivergedError("a personal tensor holds NaN")
+
+    def _put_personal(self, values: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.weights.personal.items():
+            if name in values and values[name].shape == tensor.shape:
+                tensor.detach().copy_(values[name])
+            elif values:
+                log.warning("Nothing saved fits the personal '%s', so it starts afresh.", name)
 
     def _changed(self, *roles: Role) -> dict[str, Tensor]:
         weights = self.weights
@@ -117,56 +189,10 @@ class TaskLearner:
             if not now.allclose(weights.origin[name], rtol=0, atol=0, equal_nan=True)
         }
 
-    @torch.no_grad()
-    def _step(self, optimizer: Optimizer, guides: Sequence[Guide], step: int) -> None:
-        with self.weights.precise():
-            for guide in guides:
-                guide.before_step(step)
-            optimizer.step()
-            for parameter in self.weights.parameters:
-                parameter.grad = None
-            for guide in guides:
-                guide.after_step(step)
 
-    def _optimizer(self, lr: float | None, guides: Sequence[Guide]) -> Optimizer:
-        with self.weights.precise():
-            optimizer = self._task.optimizer(self.weights.model, self._site)
-            if lr is not None:
-                first = optimizer.param_groups[0]["lr"]
-                for group in optimizer.param_groups:
-                    group["lr"] = lr * (group["lr"] / first) if first else lr
-            places: dict[Tensor, int] = {p: at for at, p in enumerate(self.weights.parameters)}
-            for guide in guides:
-                guide.attach(optimizer, places)
-        return optimizer
-
-    def _batches(
-        self, data: Any, round: int, settings: TrainingSettings, count: int
-    ) -> Iterator[Any]:
-        for indices in draw_batches(len(data), settings.batch_size, count, self._key(round)):
-            if self._stop.is_set():
-                raise SittingOut("it is stopping")
-            yield make_batch(self._task, data, indices, self.weights.processor)
-
-    def _key(self, round: int) -> tuple[int, ...]:
-        return self._seed, self._site.index, round
-
-    def _fresh(self, load: Callable[[Site], Any]) -> FreshData:
-        return FreshData(lambda: load_data(load, self._site, self._seed), sharers=self._sharers)
-
-
-def draw_batches(
-    examples: int, batch_size: int, count: int, key: tuple[int, ...]
-) -> Iterator[list[int]]:
-    """Full batches that repeat no example until the data runs out."""
-    generator = np.random.default_rng(key)
-    size = min(batch_size, examples)
-    while count:
-        batches = min(count, examples // size)
-        count -= batches
-        for batch in generator.choice(examples, (batches, size), replace=False).tolist():
-            # BatchNorm cannot train on one example, and the mean loss of two copies is the same.
-            yield batch * 2 if size == 1 < batch_size else batch
+def _scale_rates(optimizers: list[Optimizer], lr: float, first: float | None) -> None:
+    for group in groups_of(optimizers):
+        group["lr"] = lr * (group["lr"] / first) if first else lr
 
 
 def open_task_learner(
@@ -175,6 +201,8 @@ def open_task_learner(
     stop: threading.Event | None,
     brief: wire.Brief,
     settings: TrainingSettings,
+    check_once: CheckOnce | None = None,
+    sharers: int = 1,
 ) -> TaskLearner:
     """Build the model of `task`, or else of the installed task that the brief names."""
     if settings.app:
@@ -191,5 +219,13 @@ def open_task_learner(
         )
     site = replace(site, options=settings.task)
     site.state.mkdir(parents=True, exist_ok=True)
-    weights = Weights(task.seeded_model(site, settings.seed), best_processor())
-    return TaskLearner(task, site, weights, settings.seed, stop)
+    data = SiteData(task, site, settings.seed, sharers)
+    checked = partial(check_once or CheckOnce(), task, site, settings, data)
+    checked()  # Now if there is data, so that the model and its copy are not in memory together.
+    weights = task.weights_of(task.seeded_model(site, settings.seed), site)
+
+    def check() -> Task:
+        check_buffers(weights, brief.from_init)
+        return checked()
+
+    return TaskLearner(task, site, weights, data, stop, check)

@@ -57,6 +57,9 @@ def stored_values(gradient: Tensor) -> Tensor:
 class Guide:
     """Steers one round of local training. Its methods run without autograd."""
 
+    tells_of_gradients = False
+    """If so, its notes are dropped wherever they could get round the device's privacy noise."""
+
     def __init__(self, local: LocalRound) -> None:
         self.local = local
 

@@ -1,12 +1,13 @@
 """The parts of the paper's algorithm and its baselines: compressors, guides and aggregators."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.optim import Optimizer
 
 from flare_common import codec
 from flare_common.algorithms import base
@@ -159,9 +160,16 @@ class Proximal(base.Guide):
 class Clip(base.Guide):
     """Scales the gradient down to the norm of the `clip` setting."""
 
+    personal: tuple[Tensor, ...] = ()
+
+    def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
+        if self.local.settings.clip is not None:
+            stepped = (p for group in optimizer.param_groups for p in group["params"])
+            self.personal += tuple(p for p in stepped if p not in tensors)
+
     def before_step(self, step: int) -> None:
         if self.local.settings.clip is not None:
-            parameters = self.local.parameters
+            parameters = [*self.local.parameters, *self.personal]
             # torch 2.9 cannot take the norm of a sparse gradient.
             values = [base.stored_values(p.grad) for p in parameters if p.grad is not None]
             norm = torch.nn.utils.get_total_norm(values)

@@ -1,20 +1,23 @@
 """Turning a task's data set into batches on the device that computes."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from copy import copy
 from dataclasses import fields, is_dataclass
+from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from flare_common.errors import FlareError
+from flare_common.learning.randomness import seeded
 from flare_common.site import Site
-from flare_common.task import Task, seeded
+from flare_common.task import Task
 
 
 def load_data(function: Callable[[Site], Any], site: Site, seed: int) -> Any:
-    # The same at every site and every reload, so that a random split stays one split.
+    # The same at every reload, so that a random split stays one split.
     try:
         with seeded(seed):
             return function(site)
@@ -25,6 +28,10 @@ def load_data(function: Callable[[Site], Any], site: Site, seed: int) -> Any:
 
 
 def count_examples(data: object) -> int:
+    if isinstance(data, IterableDataset) and not isinstance(data, Sized):
+        raise FlareError(
+            "The task's IterableDataset has no length. Add __len__, with the examples in one pass."
+        )
     # A tuple is likelier (inputs, labels) than two examples.
     indexed = hasattr(data, "__getitem__") and not isinstance(data, tuple | Mapping)
     if not (indexed and isinstance(data, Sized)):
@@ -39,9 +46,30 @@ def make_batch(task: Task, data: Any, indices: Sequence[int], processor: torch.d
     if type(data) is TensorDataset and task.collate is default_collate:
         rows = torch.as_tensor(indices)
         batch = [tensor[rows] for tensor in data.tensors]
+    elif _fetches_many(data.__class__):
+        batch = task.collate(data.__getitems__([*indices]))
     else:
         batch = task.collate([data[index] for index in indices])
     return batch if processor.type == "cpu" else move(batch, processor)
+
+
+def chunks_of(data: Any, size: int) -> Iterator[tuple[Any, range]]:
+    """One pass in order, as what `make_batch` takes: a source of examples, and indices into it."""
+    total = count_examples(data)
+    if isinstance(data, IterableDataset):
+        stream = islice(data, total)
+        while examples := [*islice(stream, size)]:
+            yield examples, range(len(examples))
+    else:
+        yield from ((data, range(at, min(at + size, total))) for at in range(0, total, size))
+
+
+@cache
+def _fetches_many(kind: type) -> bool:
+    """Not if a subclass has replaced only `__getitem__`, which `__getitems__` may pass by."""
+    defined = (vars(base).keys() & {"__getitem__", "__getitems__"} for base in kind.__mro__)
+    lowest: set[str] = next(filter(None, defined), set())
+    return "__getitems__" in lowest and getattr(kind, "__getitems__", None) is not None
 
 
 def move(batch: Any, processor: torch.device) -> Any:

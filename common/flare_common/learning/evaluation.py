@@ -6,22 +6,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from flare_common.learning.batches import count_examples, make_batch
+from flare_common.learning.batches import chunks_of, make_batch
+from flare_common.learning.losses import default_loss
 from flare_common.model.weights import Weights
-from flare_common.task import Task, cross_entropy
+from flare_common.task import Task
 
 Totals = dict[str, tuple[float, float]]
 
 
 def evaluate(task: Task, weights: Weights, data: Any, batch_size: int) -> Totals:
-    size = count_examples(data)
     totals: Totals = {}
-    weights.model.eval()
-    with torch.no_grad():
-        for start in range(0, size, batch_size):
-            indices = range(start, min(start + batch_size, size))
-            batch = make_batch(task, data, indices, weights.processor)
-            scores = _score(task, weights.model, batch)
+    with weights.scoring(task.scores_a_copy) as model, torch.no_grad():
+        for source, indices in chunks_of(data, batch_size):
+            scores = _score(task, model, make_batch(task, source, indices, weights.processor))
             totals = add([totals, {k: _pair(v, len(indices)) for k, v in scores.items()}])
     return totals
 
@@ -52,10 +49,10 @@ def _score(task: Task, model: nn.Module, batch: Any) -> Mapping[str, Any]:
     # Watch the loss's own forward pass: only it knows how this model is called.
     outputs: list[Any] = []
     with model.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
-        scores: dict[str, Any] = {"loss": task.loss(model, batch)}
+        scores: dict[str, Any] = {"loss": task.loss_of(model, batch)}
     if len(outputs) == 1 and isinstance(batch, list | tuple) and len(batch) == 2:
         logits, labels = getattr(outputs[0], "logits", outputs[0]), batch[1]
-        if _are_class_scores(logits, labels, task.loss is cross_entropy):
+        if _are_class_scores(logits, labels, task.loss is default_loss):
             scored = labels >= 0
             scores["accuracy"] = ((logits.argmax(1) == labels)[scored].sum(), scored.sum())
     return scores

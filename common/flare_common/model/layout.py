@@ -1,7 +1,7 @@
 """The order, shapes and roles of a model's tensors, and the blocks they are compared in."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from itertools import accumulate
 from typing import NamedTuple
@@ -63,8 +63,12 @@ class Block(NamedTuple):
 class Layout:
     """A model's tensors in order, with the place of each trained one in the flat weights."""
 
-    def __init__(self, tensors: Iterable[TensorSpec]) -> None:
+    def __init__(
+        self, tensors: Iterable[TensorSpec], layers: Mapping[str, str] | None = None
+    ) -> None:
         self.tensors = tuple(tensors)
+        self.layers = layers or {}
+        """What kind each layer is, by its name, where that is known."""
         self.trained = self.having(Role.TRAINED)
         self.travelling = self.having(Role.BUFFER, Role.STATISTIC)
         ends = list(accumulate(spec.size for spec in self.trained))
@@ -96,6 +100,10 @@ class Layout:
         for name, spec in here.items():
             if spec != there[name]:
                 return f"'{name}' is {spec}, but {there[name]} in {theirs}"
+        for name in [*self.layers, *other.layers] if self.layers and other.layers else ():
+            ours, their = (layout.layers.get(name, "absent") for layout in (self, other))
+            if ours != their:
+                return f"the layer '{name}' is {ours}, but {their} in {theirs}"
         return None if self.tensors == other.tensors else "its tensors come in another order"
 
 

@@ -1,25 +1,28 @@
 """A user's model, seen as one flat vector of trained weights and a few other tensors."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from flare_common.errors import FlareError
-from flare_common.model.layout import Layout, Role, TensorSpec
-from flare_common.model.torch_internals import EXTRA_STATE, Norm, is_persistent
+from flare_common.errors import FlareError, UnfitError
+from flare_common.model.layout import Role, TensorSpec
+from flare_common.model.structure import layout_of, parts_held_in_eval, personal_tensors
+from flare_common.model.torch_internals import EXTRA_STATE
 from flare_common.storage.tensor_file import write_safetensors
 
-CPU = torch.device("cpu")
 
-
-def best_processor() -> torch.device:
-    if not torch.cuda.is_available():
-        return CPU
-    torch.cuda.init()  # Seeding reaches only generators that exist.
-    return torch.device("cuda")
+def find_processor(name: str | None) -> torch.device | None:
+    if name is None:
+        return None
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0][:150]
+        raise FlareError(f"The processor {name!r} cannot be used: {cause}. Try cpu.") from error
 
 
 class Weights:
@@ -29,21 +32,28 @@ class Weights:
     for the forward and backward passes and is a view only inside `precise`.
     """
 
-    def __init__(self, model: nn.Module, processor: torch.device = CPU) -> None:
-        self.model = model.to(processor)
-        self.processor = processor
-        self._held_in_eval = _parts_held_in_eval(model, parent_trains=False)
+    def __init__(
+        self, model: nn.Module, processor: torch.device | None = None, personal: Sequence[str] = ()
+    ) -> None:
+        """With no `processor` the model stays where it is."""
+        self.model = model.to(processor) if processor else model
+        self._held_in_eval = parts_held_in_eval(model)
         self.train_mode()
-        self.layout = _layout_of(model)
+        self._personal = [*personal_tensors(model, personal)]
+        self.layout = layout_of(model, self.personal.values(), personal)
         self.parameters = [model.get_parameter(spec.name) for spec in self.layout.trained]
+        self.processor = self.parameters[0].device
         doubles = any(p.dtype == torch.float64 for p in self.parameters)
         dtype = torch.float64 if doubles else torch.float32
-        self.flat = torch.empty(self.layout.size, dtype=dtype, device=processor)
+        self.flat = torch.empty(self.layout.size, dtype=dtype, device=self.processor)
+        recurrent = (m for m in model.modules() if isinstance(m, nn.RNNBase))
+        # cuDNN wants a recurrent layer's weights in a block of its own.
+        packed = {p for layer in recurrent for p in layer.parameters() if p.is_cuda}
         self._views = []
         for parameter, span in zip(self.parameters, self.layout.spans, strict=True):
             view = self.flat[span].view(parameter.shape).copy_(parameter.detach())
             self._views.append(view)
-            if parameter.dtype == dtype and parameter.is_contiguous():
+            if parameter.dtype == dtype and parameter.is_contiguous() and parameter not in packed:
                 parameter.data = view
         self.origin = {spec.name: self.tensor(spec) for spec in self.layout.having(Role.FROZEN)}
         """The tensors that are not trained, as the run began with them."""
@@ -51,11 +61,43 @@ class Weights:
             tensor.data = tensor.data.contiguous()
         for spec in self.layout.travelling:
             self.origin[spec.name] = self.tensor(spec).contiguous().clone()
+        buffers = self.layout.having(Role.BUFFER)
+        self.first_buffers = {spec.name: self.origin[spec.name].clone() for spec in buffers}
+        """As `model()` made them here, until they have been compared with the server's."""
+        self.extra_state()
+
+    def share(self, other: "Weights") -> None:
+        """Take turns in the memory of a model with the same layout. Personal tensors stay apart."""
+        self.flat, self._views = other.flat.copy_(self.flat), other._views
+        for spec in self.layout.tensors:
+            self.tensor(spec).data = other.tensor(spec).data
+        self.origin = other.origin
+        for name, buffer in other.first_buffers.items():
+            if buffer.equal(self.first_buffers[name]):
+                self.first_buffers[name] = buffer
+
+    @property
+    def personal(self) -> dict[str, Tensor]:
+        """The tensors that stay on this machine. The layout knows nothing of them."""
+        return {name: self._named(name) for name in self._personal}
+
+    def extra_state(self) -> dict[str, Tensor]:
+        """What modules add to the state dict. Loading demands it, though it never travels."""
+        states = {
+            f"{name}.{EXTRA_STATE}".removeprefix("."): module.get_extra_state()
+            for name, module in self.model.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+        for name, state in states.items():
+            if not isinstance(state, Tensor):
+                raise UnfitError(
+                    f"'{name}' is a {type(state).__name__}, which safetensors cannot save or load. "
+                    "Have get_extra_state return a tensor, or keep it as a plain attribute."
+                )
+        return states
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        module, _, name = spec.name.rpartition(".")
-        tensor: Tensor = getattr(self.model.get_submodule(module), name)
-        return tensor
+        return self._named(spec.name)
 
     def train_mode(self) -> None:
         self.model.train()
@@ -66,10 +108,23 @@ class Weights:
     def load(self, values: Tensor, buffers: Mapping[str, Tensor] | None = None) -> None:
         """Make the model compute with `values`, and with `buffers` or else the first ones."""
         self.flat.copy_(values)
-        for parameter, view in self._apart():
-            parameter.copy_(view)
+        self.load_flat()
         for spec in self.layout.travelling:
             self.tensor(spec).copy_((buffers or {}).get(spec.name, self.origin[spec.name]))
+
+    @torch.no_grad()
+    def load_flat(self) -> None:
+        """Bring the parameters that are no views up to date with `flat`."""
+        for parameter, view in self._apart():
+            parameter.copy_(view)
+
+    @contextmanager
+    def scoring(self, a_copy: bool) -> Iterator[nn.Module]:
+        """Yield the model in eval mode, or a copy of it if scoring would change it."""
+        try:
+            yield (copy.deepcopy(self.model) if a_copy else self.model).eval()
+        finally:
+            self.train_mode()
 
     @contextmanager
     def precise(self) -> Iterator[None]:
@@ -87,61 +142,21 @@ class Weights:
                 parameter.grad = None
                 parameter.data = own.copy_(view)
 
+    def exported(self) -> dict[str, Tensor]:
+        """The model as it stands, under the names that `safetensors.torch.load_model` asks for."""
+        held = {spec.name: self.tensor(spec) for spec in self.layout.tensors} | self.personal
+        extra = {name: state.clone() for name, state in self.extra_state().items()}
+        return {name: tensor.detach().contiguous() for name, tensor in held.items()} | extra
+
     def export(self, path: Path, metadata: Mapping[str, object]) -> None:
-        """Write the model as it stands, for `safetensors.torch.load_model`."""
-        tensors = {s.name: self.tensor(s).detach().contiguous() for s in self.layout.tensors}
-        for name, state in self.model.state_dict().items():
-            if name.endswith(EXTRA_STATE) and isinstance(state, Tensor):
-                tensors[name] = state.clone()  # Loading demands it, though it never travels.
-        write_safetensors(path, tensors, metadata)
+        write_safetensors(path, self.exported(), metadata)
+
+    def _named(self, name: str) -> Tensor:
+        module, _, attribute = name.rpartition(".")
+        tensor: Tensor = getattr(self.model.get_submodule(module), attribute)
+        return tensor
 
     def _apart(self) -> list[tuple[nn.Parameter, Tensor]]:
         # Checked each time, since a recurrent layer on a GPU moves its own weights.
         pairs = zip(self.parameters, self._views, strict=True)
         return [(p, view) for p, view in pairs if p.data_ptr() != view.data_ptr()]
-
-
-def _parts_held_in_eval(module: nn.Module, parent_trains: bool) -> list[nn.Module]:
-    """Tell a deliberate eval mode from the one that pretrained models are loaded in."""
-    children = list(module.children())
-    trained = [parameter.requires_grad for parameter in module.parameters()]
-    frozen = not any(trained) and (bool(trained) or parent_trains)
-    if not module.training and (frozen or (parent_trains and not children)):
-        return [module]
-    return [part for child in children for part in _parts_held_in_eval(child, module.training)]
-
-
-def _layout_of(model: nn.Module) -> Layout:
-    specs: dict[int, TensorSpec] = {}
-    owners: dict[int, str] = {}
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    held = parameters | dict(model.named_buffers(remove_duplicate=False))
-    for name, tensor in held.items():
-        if nn.parameter.is_lazy(tensor):
-            raise FlareError(f"'{name}' has no shape yet. Run one batch through it in model().")
-        module, _, attribute = name.rpartition(".")
-        owner = model.get_submodule(module)
-        if id(tensor) in specs or not is_persistent(owner, attribute):
-            continue
-        if name in parameters:
-            role = Role.TRAINED if tensor.requires_grad else Role.FROZEN
-        elif not owner.training:
-            role = Role.FROZEN
-        else:
-            role = Role.STATISTIC if isinstance(owner, Norm) else Role.BUFFER
-        if tensor.layout != torch.strided:
-            raise FlareError(
-                f"'{name}' is sparse. Make it dense, or a buffer that is not persistent."
-            )
-        if role is Role.TRAINED and tensor.is_complex():
-            raise FlareError(f"'{name}' is complex. Hold its two parts as real parameters.")
-        if tensor.numel() and (other := owners.setdefault(tensor.data_ptr(), name)) != name:
-            raise FlareError(
-                f"'{name}' and '{other}' share memory. To tie them, give both the same Parameter."
-            )
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        specs[id(tensor)] = TensorSpec(name, tuple(tensor.shape), dtype, role)
-    layout = Layout(specs.values())
-    if not layout.size:
-        raise FlareError("The model has no weights to train. Set requires_grad on some.")
-    return layout

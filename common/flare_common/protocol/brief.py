@@ -13,7 +13,7 @@ from flare_common.flower.app_terms import read_config, write_config
 from flare_common.model.digest import Digests
 from flare_common.model.layout import Layout, Role, TensorSpec
 from flare_common.protocol.wire import round_pb2 as wire
-from flare_common.settings import TrainingSettings
+from flare_common.settings import Settings, TrainingSettings
 from flare_common.task import Task
 
 ROUND_PROTOCOL = 2
@@ -36,11 +36,14 @@ def write_brief(
         settings=settings.model_dump_json(include={*TrainingSettings.model_fields}),
         tensors=[wire.Tensor(**spec._asdict()) for spec in layout.tensors],
         origin=origin.tobytes(),
+        layers=layout.layers,
+        task_digest=task.digest,
+        from_init=isinstance(settings, Settings) and settings.init is not None,
     )
 
 
 def brief_id(brief: wire.Brief) -> bytes:
-    return hashlib.sha256(brief.run + brief.settings.encode()).digest()[:8]
+    return hashlib.sha256(brief.run + (brief.settings + brief.task_digest).encode()).digest()[:8]
 
 
 def settings_for(job: wire.Train | wire.Validate, settings: TrainingSettings) -> TrainingSettings:
@@ -62,7 +65,8 @@ def layout_in(brief: wire.Brief) -> Layout:
     for tensor in brief.tensors:
         if not isinstance(vars(torch).get(tensor.dtype), torch.dtype):
             raise ValueError(f"{tensor.dtype!r} is not a type of tensor")
-    return Layout(TensorSpec(t.name, tuple(t.shape), t.dtype, Role(t.role)) for t in brief.tensors)
+    specs = (TensorSpec(t.name, tuple(t.shape), t.dtype, Role(t.role)) for t in brief.tensors)
+    return Layout(specs, dict(sorted(brief.layers.items())))
 
 
 def read_digests(data: bytes, layout: Layout) -> Digests:

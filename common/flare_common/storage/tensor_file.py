@@ -15,7 +15,7 @@ from torch import Tensor
 from flare_common.errors import FlareError, TransientError
 from flare_common.storage.files import replacing, scratch_beside
 
-FORMAT = 1
+FORMAT = 2
 SLICE = 1 << 21
 
 

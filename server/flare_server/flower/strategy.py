@@ -24,6 +24,7 @@ from flare_common.errors import FlareError
 from flare_common.flower.app_terms import AppTerms
 from flare_common.flower.frames import frame_in
 from flare_common.flower.internals import act_as_server_app, run_config_of
+from flare_common.learning.stepping import build_optimizers
 from flare_common.model.entries import Entries
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
@@ -243,8 +244,7 @@ def _leave(server: Server, stack: ExitStack) -> None:
 
 def _defaults_of(run: Run) -> dict[str, Any]:
     """What a task's train config begins with, so that an override can scale it."""
-    made = run.task.optimizer(run.model.weights.model, run.site)
-    first = made[0] if isinstance(made, list | tuple) else made
+    first, *_ = build_optimizers(run.task, run.model.weights, run.site)
     settings = run.settings
     rate = settings.lr or float(first.param_groups[0]["lr"])
     return {"lr": rate, "steps": settings.steps, "batch_size": settings.batch_size}

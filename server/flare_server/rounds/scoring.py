@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import NamedTuple
 
 from torch.jit import ScriptModule
@@ -15,10 +16,11 @@ from torch.jit import ScriptModule
 from flare_common.errors import printable
 from flare_common.learning import evaluation
 from flare_common.learning.batches import count_examples, load_data
+from flare_common.learning.preflight import preflight
+from flare_common.learning.randomness import seeded
 from flare_common.model.weights import Weights
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.storage.mounts import reading_data
-from flare_common.task import seeded
 from flare_server.aggregation.global_model import ModelAt
 from flare_server.storage.metrics_file import Record
 from flare_server.storage.run import Run
@@ -154,14 +156,15 @@ class Scorer:
 
     def _own_weights(self) -> Weights:
         run, shared = self._run, self._run.model.weights
-        weights = Weights(run.task.seeded_model(run.site, run.settings.seed), shared.processor)
+        weights = run.task.weights_of(run.task.seeded_model(run.site, run.settings.seed), run.site)
         for name, tensor in weights.origin.items():
             tensor.detach().copy_(shared.origin[name])
         if not isinstance(weights.model, ScriptModule):  # That takes no hooks.
-            weights.model.register_forward_pre_hook(self._unless_stopped)
+            # A bound method would take this scorer along into a copy of the model.
+            weights.model.register_forward_pre_hook(lambda *_: self._unless_stopped())
         return weights
 
-    def _unless_stopped(self, *_: object) -> None:
+    def _unless_stopped(self) -> None:
         if self._stopped:
             raise _Stopped
 
@@ -181,10 +184,16 @@ def _evaluation_of_task(run: Run) -> Evaluation:
         data = load_data(task.test_data, run.site, settings.seed)
     if not count_examples(data):
         log.warning("test_data() holds no examples, so the server scores nothing.")
+    check = partial(preflight, task, run.site, settings, data)
+    check(scores=False)
+    checked = cache(partial(check, trains=False))  # Scoring may be slow, so round 1 does not wait.
+    if task.personal:
+        log.warning("The server tests with untrained personal tensors. Go by validation_data.")
 
     def test(round: int, weights: Weights) -> dict[str, float]:
         with seeded(settings.seed):
-            return evaluation.means(evaluation.evaluate(task, weights, data, settings.batch_size))
+            totals = evaluation.evaluate(checked(), weights, data, settings.batch_size)
+        return evaluation.means(totals)
 
     return Evaluation(test, task.validation_data is not None)
 

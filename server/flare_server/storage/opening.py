@@ -11,7 +11,7 @@ from pathlib import Path
 from flare_common.algorithms import find_algorithm
 from flare_common.errors import FlareError
 from flare_common.model.layout import Layout
-from flare_common.model.weights import Weights, best_processor
+from flare_common.model.weights import Weights
 from flare_common.protocol.brief import layout_in, read_digests, write_brief
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import FIXED_FOR_A_RUN, Settings
@@ -57,7 +57,7 @@ def open_run(
             raise FlareError(
                 f"{folder} holds results but not their journal. Give the run a new folder."
             )
-        site = Site(data, state=state / "task", options=settings.task)
+        site = Site(data, state=state / "task", options=settings.task, processor=settings.processor)
         site.state.mkdir(exist_ok=True)
         sweep(kept.path(0).parent)
         weights = _first_model(task, site, settings.seed, None if done else settings.init)
@@ -84,7 +84,8 @@ def open_run(
             digests = read_digests(origin, layout)
         brief = write_brief(run_id, task, settings, layout, digests)
         facts.settings, facts.state = settings.model_dump(mode="json"), "waiting"
-        facts.layout = wire.Brief(tensors=brief.tensors).SerializeToString().hex()
+        shape = wire.Brief(tensors=brief.tensors, layers=brief.layers)
+        facts.layout = shape.SerializeToString(deterministic=True).hex()
         devices, record = Roster(journal.devices(), done), journal.last_record()
         run = Run(
             folder, task, site, settings, brief, model, journal, checkpoints, kept, devices, record
@@ -100,7 +101,7 @@ def _first_model(task: Task, site: Site, seed: int, init: Path | None) -> Weight
         module = task.seeded_model(site, seed)
     if init:
         load_init(module, init)
-    return Weights(module, best_processor())
+    return task.weights_of(module, site)
 
 
 def _fitting_the_past(facts: Facts, done: int, task: Task, settings: Settings) -> Settings:

@@ -35,7 +35,9 @@ def test_a_sound_device_passes_and_its_saved_state_is_left_alone(examine, tmp_pa
     passed = {subject for verdict, subject in said if verdict == "ok"}
     assert passed == {"torch", "state", "task", "disk", "memory", "export", "only-if"}
     assert "771 weights on 200 examples" in said["ok", "task"]
-    assert [p for p in tmp_path.rglob("*") if p.is_file() and p.name != "lock"] == [saved]
+    assert [p for p in tmp_path.rglob("*") if p.is_file() and p.name not in ("lock", "secret")] == [
+        saved
+    ]
     assert saved.read_bytes() == b"the real run"
 
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from flare_client import pull
 from flare_client.flower.pull import guided
+from flare_client.training.data import SiteData
 from flare_client.training.task_learner import TaskLearner
 from flare_common import Site
 from flare_common.algorithms import BUILT_IN
@@ -45,7 +46,7 @@ def test_pull_in_a_users_loop_equals_our_own_training(algorithm):
     model = tiny_task.model(Site())
     ours, guides = round_on(model, algorithm)
     task = Task(tiny_task.model, lambda site: DATA)
-    TaskLearner(task, Site(), ours, seed=0).train(1, SETTINGS, guides)
+    TaskLearner(task, Site(), ours, SiteData(task, Site(), 0)).train(1, SETTINGS, guides)
     unguided = users_loop(copy.deepcopy(model))
     with guided(*round_on(model, algorithm)):
         theirs = users_loop(model)

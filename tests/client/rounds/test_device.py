@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from flare_client.main import owners_objection, share_of_threads
 from flare_client.rounds import residual
-from flare_client.training.learner import LATEST_RELOAD, SOONEST_RELOAD, FreshData
+from flare_client.training.data import LATEST_RELOAD, SOONEST_RELOAD, FreshData
 from flare_common import codec
 from flare_common.errors import TransientError
 from flare_common.protocol.wire import round_pb2 as wire

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils import parameters_to_vector
 
-from flare_client.training.task_learner import draw_batches
+from flare_client.training.data import draw_batches
 from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound

@@ -84,20 +84,24 @@ class WarmAdam(FlareGuide):
     A new Adam moves every weight by about the rate, which leaves no largest entries to send.
     """
 
+    betas: tuple[tuple[dict[str, Any], tuple[float, float]], ...] = ()
+
     def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
         if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
             return
         super().attach(optimizer, tensors)
         memory = self.local.memory
         for group in optimizer.param_groups:
+            if group["amsgrad"]:  # A task's learner carries all of its state.
+                continue
+            self.betas += ((group, group["betas"]),)
             for p in group["params"]:
                 name = f"adam.{tensors.get(p)}"
-                if name in memory and not optimizer.state.get(p) and not group["amsgrad"]:
+                if name in memory and not optimizer.state.get(p):
                     optimizer.state[p] = adam_state(p, group, memory[f"{name}.step"], memory[name])
 
     def before_step(self, step: int) -> None:
         # With the old step count Adam no longer corrects the first moment's bias. This β does.
-        self.betas = [(g, g["betas"]) for adam in self.optimizers for g in adam.param_groups]
         for group, (first, second) in self.betas:
             group["betas"] = (1 - (1 - first) / (1 - first ** (step + 1)), second)
 
@@ -116,6 +120,8 @@ class WarmAdam(FlareGuide):
 class NoteSquares(FlareGuide):
     """Notes an adaptive optimiser's mean square gradients, flat, by place in the layout."""
 
+    tells_of_gradients = True
+
     def finish(self) -> Notes:
         squares = {
             at: state[name].reshape(-1)
@@ -133,6 +139,7 @@ class Slope(FlareGuide):
     the gradient's magnitudes.
     """
 
+    tells_of_gradients = True
     fall = total = 0.0
 
     def before_step(self, step: int) -> None:

@@ -79,7 +79,14 @@ class Greeting(_message.Message):
     def __init__(self, version: _Optional[int] = ..., brief: _Optional[bytes] = ...) -> None: ...
 
 class Brief(_message.Message):
-    __slots__ = ("run", "task", "task_installed", "task_version", "settings", "tensors", "origin")
+    __slots__ = ("run", "task", "task_installed", "task_version", "settings", "tensors", "origin", "layers", "task_digest", "from_init")
+    class LayersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     RUN_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     TASK_INSTALLED_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +94,9 @@ class Brief(_message.Message):
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    TASK_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    FROM_INIT_FIELD_NUMBER: _ClassVar[int]
     run: bytes
     task: str
     task_installed: bool
@@ -94,7 +104,10 @@ class Brief(_message.Message):
     settings: str
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     origin: bytes
-    def __init__(self, run: _Optional[bytes] = ..., task: _Optional[str] = ..., task_installed: bool = ..., task_version: _Optional[str] = ..., settings: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origin: _Optional[bytes] = ...) -> None: ...
+    layers: _containers.ScalarMap[str, str]
+    task_digest: str
+    from_init: bool
+    def __init__(self, run: _Optional[bytes] = ..., task: _Optional[str] = ..., task_installed: bool = ..., task_version: _Optional[str] = ..., settings: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origin: _Optional[bytes] = ..., layers: _Optional[_Mapping[str, str]] = ..., task_digest: _Optional[str] = ..., from_init: bool = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "shape", "dtype", "role")
@@ -109,20 +122,22 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., role: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("ticket", "round", "whole", "exports", "identity", "name")
+    __slots__ = ("ticket", "round", "whole", "exports", "identity", "name", "task_digest")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     EXPORTS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    TASK_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     round: int
     whole: bool
     exports: bool
     identity: str
     name: str
-    def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., whole: bool = ..., exports: bool = ..., identity: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    task_digest: str
+    def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., whole: bool = ..., exports: bool = ..., identity: _Optional[str] = ..., name: _Optional[str] = ..., task_digest: _Optional[str] = ...) -> None: ...
 
 class Block(_message.Message):
     __slots__ = ("number", "data")
