@@ -34,7 +34,7 @@ class Divergence:
         run = self._run
         self._attempts, self._witnesses = 0, set()
         self._exploded = self._exploded + 1 if run.exploded else 0
-        if self._exploded == EXPLODED_ROUNDS:
+        if self._exploded == EXPLODED_ROUNDS or (run.exploded and run.complete):
             first, loss = run.journal.facts.first_loss, run.record["train_loss"]
             raise DivergedRunError(run.round, f"the loss has gone from {first:.3g} to {loss:.3g}")
 

@@ -47,8 +47,7 @@ def evaluate(poller: Poller, scorer: Scorer, reporter: Reporter) -> Phase:
     for key, size in poller.polls.take_traffic().items():
         record[key] += size
     worth_a_wait = scorer.quick and not scorer.unfinished
-    sound = run.complete or not run.exploded
-    scorer.submit(Scoring(record, run.model.copy(), sound, metrics, coverage))
+    scorer.submit(Scoring(record, run.model.copy(), not run.exploded, metrics, coverage))
     patience = math.inf if run.complete else QUICK * worth_a_wait
     yield from settle(run, scorer, reporter, poller.clock, patience)
 

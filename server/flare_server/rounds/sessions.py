@@ -252,6 +252,8 @@ class Sessions:
         device = session.device or self._identify(
             session, f"node:{printable(status.identity, 64) or session.node}", status.name
         )
+        ours = self._run.task.digest
+        device.other_task = bool(ours) and status.task_digest not in ("", ours)
         session.ticket, session.exports = status.ticket, status.exports
         session.catch_up = CatchUp(status.round, session.chunk)
         session.buffers_round, session.forgot_since, session.parking = -1, None, 0

@@ -12,6 +12,8 @@ class Facts:
     """The run's random identity, in hex."""
     task: str = ""
     task_version: str = ""
+    task_digest: str = ""
+    """Of the task's file, which may change in mid-run."""
     layout: str = ""
     """The model's tensors, as a brief in hex."""
     origin: str = ""

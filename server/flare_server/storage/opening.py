@@ -83,6 +83,10 @@ def open_run(
             run_id, origin = bytes.fromhex(facts.run), bytes.fromhex(facts.origin)
             digests = read_digests(origin, layout)
         brief = write_brief(run_id, task, settings, layout, digests)
+        if done and facts.task_digest not in ("", task.digest):
+            log.warning("The task's file has changed since round %d.", done)
+            facts.changed = facts.changed | {"task_file": task.digest}
+        facts.task_digest = task.digest
         facts.settings, facts.state = settings.model_dump(mode="json"), "waiting"
         shape = wire.Brief(tensors=brief.tensors, layers=brief.layers)
         facts.layout = shape.SerializeToString(deterministic=True).hex()

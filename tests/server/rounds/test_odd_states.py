@@ -116,6 +116,26 @@ def test_an_exploded_model_is_left_neither_by_the_end_nor_by_a_stop_after_resumi
     assert round_in(rig.run.folder / "model.safetensors") == 4
 
 
+def test_a_run_that_explodes_in_its_last_round_is_not_complete(rig):
+    def exploding(node, reply):
+        if reply.HasField("update") and rig.run.round == 5:
+            reply.update.loss = 1e9
+        return reply
+
+    rig.task, rig.tamper = replace(rig.task, test_data=None), exploding
+    with pytest.raises(FlareError, match="diverged in round 6"):
+        rig.serve(rounds=6, eval_every=2).until()
+    assert round_in(rig.run.folder / "model.safetensors") == 4
+
+
+def test_a_task_file_that_differs_is_recorded_for_the_device_and_on_resuming(rig):
+    rig.serve().until(2)
+    rig.task = replace(rig.task, digest="0badc0de")
+    rig.boot(0)
+    assert rig.serve().until(3).records()[-1]["changed"] == {"task_file": "0badc0de"}
+    assert [rig.record_of(node).other_task for node in range(3)] == [False, True, True]
+
+
 def test_a_metric_that_is_undefined_does_not_make_the_untrained_model_the_best(rig):
     rig.task = replace(rig.task, metrics=lambda model, batch: {"accuracy": 1, "rare": math.nan})
     assert rig.serve(rounds=2).until().run.kept.best() == 2
