@@ -35,6 +35,7 @@ nav:
       - guides/docker.md
       - guides/proxies.md
       - guides/monitoring.md
+      - guides/suspects.md
       - guides/traffic.md
       - guides/security.md
       - guides/exporting.md
@@ -58,6 +59,7 @@ nav:
       - measurements/traffic.md
       - measurements/speed.md
       - measurements/faults.md
+      - measurements/suspects.md
       - measurements/comparison.md
       - measurements/paper.md
   - glossary.md

@@ -34,7 +34,7 @@ def append(folder, records):
 def write_run(folder, records=(), devices=(), settings=None, **facts):
     journal_path(folder).parent.mkdir(parents=True, exist_ok=True)
     settings = Settings(**settings or {}).for_model(WEIGHTS, 4).model_dump(mode="json")
-    usual = {"task": "made-up", "state": "running", "trained_weights": WEIGHTS}
+    usual = {"task": "made-up", "state": "running", "trained_weights": WEIGHTS, "peak_norm": 1.0}
     with closing(Journal(journal_path(folder), durable=False)) as journal:
         journal.facts = Facts(**usual | {"settings": settings} | facts)
         journal.save(list(devices))

@@ -72,6 +72,7 @@ class Settings(TrainingSettings):
     sample: float = Field(1.0, gt=0, le=1)
     every: Duration = 0.0
     deadline: Duration | None = None
+    suspect_weight: float = Field(0.1, gt=0, le=1)
     absence: Duration | None = None
     processor: str | None = None
     eval_every: int | None = Field(None, ge=1)

@@ -62,7 +62,7 @@ def simulate(
     stop = stop_on_signals()
     loaded, settings = flags.task_and_settings(context.params)
     from flare_lab import simulation
-    from flare_server.progress import watched
+    from flare_server.progress import log_ending, watched
 
     logging.getLogger("flare_client").setLevel(logging.WARNING if presence < 1 else logging.INFO)
     with watched(folder, settings.rounds, status, tensorboard=tensorboard) as on_round:
@@ -76,11 +76,7 @@ def simulate(
             stop=stop,
             on_round=on_round,
         )
-    if complete:
-        log.info("The run is complete. Its model is %s.", folder / "model.safetensors")
-        log.info("Its report is %s.", folder / "report.html")
-    else:
-        log.info("Stopped. The same command resumes.")
+    log_ending(folder, complete)
 
 
 @app.command()

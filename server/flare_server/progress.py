@@ -7,6 +7,10 @@ from pathlib import Path
 
 from flare_common.console.progress import Meter
 from flare_common.console.units import format_size
+from flare_common.errors import FlareError
+from flare_server.status.headlines import doubts
+from flare_server.status.page import REPORT
+from flare_server.status.reading import RunReader
 from flare_server.status.tensorboard import tensorboard_log
 from flare_server.status.web import status_page
 from flare_server.storage.metrics_file import Record
@@ -38,6 +42,23 @@ class Progress:
 
     def close(self) -> None:
         self._meter.close()
+
+
+def log_ending(run: Path, complete: bool) -> None:
+    """A run's last lines, which end with any reason not to trust its model."""
+    reader = RunReader(run)
+    try:
+        found = doubts(reader.read())
+    except FlareError:  # The report's warning has said why.
+        found = []
+    if complete:
+        log.info("The report is %s.", run / REPORT)
+        log.info("The run is complete. Its model is %s.", run / "model.safetensors")
+    else:
+        round = reader.history.last.get("round", 0)
+        log.info("Stopped after round %d. Start it again with this folder to resume.", round)
+    for doubt in found:
+        log.warning("%s", doubt)
 
 
 @contextmanager

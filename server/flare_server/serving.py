@@ -16,7 +16,7 @@ from flare_common.settings import Settings
 from flare_common.task import Task
 from flare_server.fleet.of_run import fleet_of_run
 from flare_server.gateway.gateway import Gateway
-from flare_server.progress import watched
+from flare_server.progress import log_ending, watched
 from flare_server.rounds.coordinator import Coordinator
 from flare_server.rounds.poll import Turn
 from flare_server.rounds.scoring import Evaluation
@@ -131,12 +131,7 @@ def assembled(
         coordinator = Coordinator(run, _clock, on_round, evaluation=evaluation, scores_beside=True)
         with _serving(coordinator, transports, stop) as server:
             yield server
-        if server.complete:
-            log.info("The run is complete. Its model is %s.", folder / "model.safetensors")
-        else:
-            log.info(
-                "Stopped after round %d. Start it again with this folder to resume.", run.round
-            )
+        log_ending(folder, server.complete)
 
 
 def serve(

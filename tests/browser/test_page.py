@@ -116,6 +116,32 @@ def test_a_large_fleet_is_paged_searched_and_sorted(browser, tmp_path):
         page.close()
 
 
+def test_suspects_partial_figures_and_a_pause_are_shown(browser, tmp_path):
+    def line(round):
+        devices, accuracy = (4, round / 20) if round < 8 else (1, 0.9 + round / 200)
+        coverage = {"devices": devices, "of": 4, "examples": 300 * devices}
+        return record(round, metrics={"accuracy": accuracy}, coverage=coverage)
+
+    fleet = [
+        device(1, loss=0.21),
+        device(2, loss=0.25, other_task=True),
+        device(3, loss=0.3, late=True),
+        device(4, loss=4.1, name=MARKUP, suspicion="misfit", named_in=9, discounted=True),
+    ]
+    run = write_run(tmp_path, map(line, range(1, 13)), fleet, paused=True, notice="Most are away.")
+    with marked_live(run), status_page(run, "127.0.0.1:0") as url:
+        page = open_page(browser, url)
+        expect(page.locator("#state")).to_have_text("Paused")
+        expect(page.locator("#notices")).to_contain_text(f"The data or updates of {MARKUP}")
+        expect(page.locator("#headlines .card").first).to_contain_text("only 1 of 4 devices")
+        expect(page.locator(".legend").first).to_contain_text("Evaluation (partial)")
+        expect(page.locator('polyline[stroke-dasharray="6 3"]')).to_have_count(1)
+        for words in ("Suspect", "4.1", "labels may be wrong", "Named in round 9"):
+            expect(page.locator("#devices tbody tr").first).to_contain_text(words)
+        check_and_picture(page, "suspect")
+        page.close()
+
+
 def test_runs_are_laid_over_each_other(browser, tmp_path):
     def lines(size, speed):
         for round in range(1, 101):
@@ -125,7 +151,7 @@ def test_runs_are_laid_over_each_other(browser, tmp_path):
 
     runs = [
         write_run(
-            tmp_path / name, lines(size, speed), [device(1, state="finished")], state="complete"
+            tmp_path / name, lines(size, speed), [device(1, outcome="finished")], state="complete"
         )
         for name, size, speed in (
             ("sparse", 200, 0.97),

@@ -23,4 +23,4 @@ def local_round(
     # 3. Sparsification: send the top entries of a, and take them out of it.
     payload = compressor.sparsify(local, candidates, notes)
     # 4. Aggregation, g += the mean of the updates, is the server's: `algorithm.aggregator`.
-    return Update(local.k, payload, trained.examples, trained.loss, trained.metrics)
+    return Update(local.k, payload, trained.examples, trained.loss, trained.metrics, trained.clues)

@@ -1,6 +1,6 @@
 """What a device has learnt but not yet had counted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -21,6 +21,7 @@ class Update:
     examples: int
     loss: float
     metrics: dict[str, float] = field(default_factory=dict)
+    clues: Sequence[int] = (0, 0)
 
 
 @dataclass

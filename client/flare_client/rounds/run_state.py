@@ -122,6 +122,7 @@ class RunState:
             update = self.next_update(compressor)
         sent = wire.Update(payload=update.payload, loss=update.loss, residual_norm=residual.norm())
         sent.examples = min(update.examples, 2**32 - 1)
+        sent.start_loss, sent.data_scale = update.clues
         sent.metrics.update(update.metrics if job.wants_metrics else {})
         return wire.Reply(update=sent)
 

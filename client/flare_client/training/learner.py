@@ -27,6 +27,8 @@ class Trained(NamedTuple):
     metrics: dict[str, float]
     noised: bool = False
     """Privacy noise may have been added after the guides saw the gradients."""
+    clues: tuple[int, int] = (0, 0)
+    """The wire's `start_loss` and `data_scale`."""
 
 
 class Learner(Protocol):

@@ -18,7 +18,7 @@ from flare_client.training.learner import DivergedError, Learner, SittingOut, Tr
 from flare_client.training.optimizers import CarriedState, Schedule, groups_of
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
-from flare_common.learning.batches import make_batch
+from flare_common.learning.batches import magnitude, make_batch
 from flare_common.learning.evaluation import Totals, evaluate
 from flare_common.learning.preflight import check_buffers
 from flare_common.learning.randomness import seeded
@@ -26,6 +26,7 @@ from flare_common.learning.stepping import Stepper, build_optimizers
 from flare_common.model.layout import Role
 from flare_common.model.torch_internals import Norm
 from flare_common.model.weights import Weights
+from flare_common.protocol import clues
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
@@ -96,7 +97,9 @@ class TaskLearner(Learner):
             changed = self._changed(Role.BUFFER)
             if all(buffer.isfinite().all() for buffer in changed.values()):
                 self._buffers = {name: buffer.detach().clone() for name, buffer in changed.items()}
-            return Trained(sum(losses) / len(losses), examples, {}, stepper.noised)
+            loss = sum(losses) / len(losses)
+            told = clues.write_start_loss(losses[0], loss), clues.write_data_scale(magnitude(batch))
+            return Trained(loss, examples, {}, stepper.noised, (0, 0) if stepper.noised else told)
 
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         task, model = self._task, self.weights.model

@@ -27,7 +27,14 @@ def follow_the_loss(settings: TrainingSettings, loss_ratio: float) -> TrainingSe
 def flare_with(p: Parameters) -> Algorithm:
     guides = tuple(partial(guide, p) for guide in (Slope, WarmAdam, NoteSquares, StepLimit, Pull))
     update, delta = partial(SignsInBudget, p), partial(CappedDelta, p)
-    return Algorithm(update, delta, guides, weighs_by_examples=True, norm_limit=p.norm_limit)
+    return Algorithm(
+        update,
+        delta,
+        guides,
+        weighs_by_examples=True,
+        discounts_suspects=True,
+        norm_limit=p.norm_limit,
+    )
 
 
 EC = Algorithm(baselines.ErrorCorrection, baselines.Mean)

@@ -159,6 +159,8 @@ class Algorithm:
     schedule: Callable[[TrainingSettings, float], TrainingSettings] | None = None
     """A round's settings, from the run's and the fleet's training loss over its first."""
     weighs_by_examples: bool = False
+    discounts_suspects: bool = False
+    """The server may take weight from a device that it finds to work against the fleet."""
     norm_limit: float = 100.0
     """An update is scaled down to this many times the fleet's usual norm."""
 

@@ -1,5 +1,6 @@
 """Turning a task's data set into batches on the device that computes."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from copy import copy
 from dataclasses import fields, is_dataclass
@@ -85,3 +86,22 @@ def move(batch: Any, processor: torch.device) -> Any:
         for field in fields(batch):  # This way of setting works on a frozen one too.
             object.__setattr__(batch, field.name, move(getattr(batch, field.name), processor))
     return batch
+
+
+def magnitude(batch: Any) -> float:
+    """The mean size of a batch's inputs. NaN unless they are dense and floating-point."""
+    # Labels are left out, since they may honestly be all zero on one device.
+    inputs = next((t for t in _tensors(batch) if t.is_nested or t.numel() > t.shape[0]), None)
+    if inputs is None or inputs.is_nested or inputs.layout != torch.strided:
+        return math.nan
+    return inputs.detach().float().abs().mean().item() if inputs.is_floating_point() else math.nan
+
+
+def _tensors(batch: Any) -> Iterator[torch.Tensor]:
+    if is_dataclass(batch):
+        batch = [getattr(batch, field.name) for field in fields(batch)]
+    if isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors(part)
+    elif isinstance(batch, torch.Tensor) and batch.ndim:
+        yield batch

@@ -1,16 +1,13 @@
 """How much each device may count: by its data, and never by an absurd claim."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from flare_common.algorithms.base import Algorithm, WeightedUpdate
 from flare_common.model.entries import Entries
-from flare_common.model.layout import Layout
 
 MAX_WEIGHT = 2.0
 USUAL_NORM_FALL = 0.95
@@ -18,7 +15,6 @@ USUAL_NORM_FLOOR = 0.05
 """Of its peak. Or a fleet with nothing left to learn would silence a device with new data."""
 LONE_NORM_RISE = 1.2
 ABSURD = 100.0
-BUFFER_LIMIT = 20.0
 
 
 @dataclass(slots=True)
@@ -30,6 +26,10 @@ class Contribution:
     payload: bytes
     examples: float
     loss: float
+    start_loss: float
+    """Of the global model, before the device's first step."""
+    data_scale: float
+    """The logarithm of its data's mean magnitude, or NaN."""
     metrics: dict[str, float] | None = None
     entries: Entries | None = None
     """None until it is decoded."""
@@ -37,7 +37,11 @@ class Contribution:
 
 
 def weigh(
-    contributions: Sequence[Contribution], algorithm: Algorithm, usual: float, peak: float
+    contributions: Sequence[Contribution],
+    discounts: Sequence[float],
+    algorithm: Algorithm,
+    usual: float,
+    peak: float,
 ) -> tuple[list[WeightedUpdate], float]:
     """Returns the updates as they count, and the fleet's usual norm from now on."""
     usual = usual_norm([sent.norm for sent in contributions], usual, peak)
@@ -45,8 +49,8 @@ def weigh(
     if algorithm.weighs_by_examples:
         weights = weights_by_examples([sent.examples for sent in contributions])
     return [
-        WeightedUpdate(sent.entries, weight, scale_within(sent.norm, limit))
-        for sent, weight in zip(contributions, weights, strict=True)
+        WeightedUpdate(sent.entries, weight * discount, scale_within(sent.norm, limit))
+        for sent, weight, discount in zip(contributions, weights, discounts, strict=True)
         if sent.entries is not None
     ], usual
 
@@ -73,16 +77,3 @@ def usual_norm(norms: Sequence[float], before: float, peak: float) -> float:
 def scale_within(norm: float, limit: float) -> float:
     """Scales an update down to the limit, and one that is absurdly far past it towards nothing."""
     return 1.0 if norm <= limit else limit / norm * min(1.0, ABSURD * limit / norm)
-
-
-def pool_buffers(reports: Sequence[Mapping[str, Tensor]], layout: Layout) -> dict[str, Tensor]:
-    """The mean of each buffer over the devices, leaving out any far beyond the median's size."""
-    pooled = {}
-    for spec in layout.travelling:
-        if values := [report[spec.name].double() for report in reports if spec.name in report]:
-            sizes = [float(value.abs().max()) for value in values]
-            limit = BUFFER_LIMIT * max(1.0, median_low(sizes))
-            sane = torch.stack([v for v, size in zip(values, sizes, strict=True) if size <= limit])
-            # Sorted, so that the order of arrival cannot change the rounding.
-            pooled[spec.name] = sane.sort(0).values.mean(0).to(spec.torch_dtype)
-    return pooled

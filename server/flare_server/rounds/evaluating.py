@@ -7,7 +7,8 @@ from itertools import count
 
 from flare_common.errors import FlareError
 from flare_common.protocol.brief import read_buffers
-from flare_server.aggregation import influence
+from flare_server.aggregation import buffers, suspicion
+from flare_server.aggregation.standing import EXPLANATIONS
 from flare_server.rounds.poll import Phase, Poll, Turn
 from flare_server.rounds.poller import Poller
 from flare_server.rounds.reporting import Reporter
@@ -108,15 +109,26 @@ def _calibrate_without_fail(poller: Poller) -> Phase:
 
 
 def _pool(poller: Poller, poll: Poll) -> bool:
-    run, reports = poller.run, []
+    run, reports = poller.run, {}
     for device, reply in poll.answers.items():
         try:
             if reply.HasField("buffers"):
-                reports.append(read_buffers(reply.buffers, run.layout))
+                reports[device] = read_buffers(reply.buffers, run.layout)
         except ValueError as error:
             poller.polls.blame(device, str(error))
             reply.ClearField("buffers")
     if reports:
-        run.model.buffers = influence.pool_buffers(reports, run.layout)
+        # One with wrongly scaled data may be in a draw too small to show it.
+        trusted = {d: report for d, report in reports.items() if d.suspicion != "data scale"}
+        reports = trusted or reports
+        strays = buffers.strays(reports, run.layout)
+        if len(reports) >= suspicion.FEWEST_PEERS:
+            for device in reports:
+                if device in strays and not device.odd_buffers:
+                    log.warning("Device %s: %s", device.name, EXPLANATIONS["buffers"])
+                device.odd_buffers = device in strays
+            run.devices.unsaved.update(reports)
+        sound = [report for device, report in reports.items() if device not in strays]
+        run.model.buffers = buffers.pool(sound or [*reports.values()], run.layout)
         run.model.buffers_round = run.round
     return bool(reports)

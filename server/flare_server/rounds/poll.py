@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from flare_common import codec
 from flare_common.errors import printable
 from flare_common.model.entries import Entries
+from flare_common.protocol import clues
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.aggregation import influence
 from flare_server.aggregation.influence import Contribution
@@ -162,7 +163,9 @@ class Polls:
             self.blame(device, "its loss is not finite")
             return False
         metrics = dict(update.metrics) if poll.inspected else None
-        sent = Contribution(poll.round + 1, payload, update.examples, update.loss, metrics)
+        loss, scale = update.loss, clues.read_data_scale(update.data_scale)
+        start = clues.read_start_loss(update.start_loss, loss)
+        sent = Contribution(poll.round + 1, payload, update.examples, loss, start, scale, metrics)
         self.arrivals[device] = sent
         insort(self.seconds, seconds)
         device.seconds, device.examples = seconds, update.examples

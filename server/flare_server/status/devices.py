@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import TypedDict
 
+from flare_server.aggregation.standing import EXPLANATIONS
 from flare_server.storage.roster import DeviceRecord
 
-TROUBLES = ("failing", "offline", "silent", "unfinished", "slow")
+TROUBLES = ("failing", "suspect", "offline", "silent", "unfinished", "late", "slow")
 """The gravest first."""
 SOUND_STATES = ("catching up", "ready", "training", "resting", "sitting out", "finished", "revoked")
 NUMBER = re.compile(r"\d+")
@@ -18,6 +19,9 @@ SHORTEST_SILENCE = 60.0
 MISSED_ROUNDS = 2
 MISSED_DRAWS = 12
 """Bad luck alone keeps one device in 160,000 out of a sample for this many turns."""
+DISCOUNTED = "Its updates count for less."
+LATE = "It misses the deadline round after round. Allow it more time with --set deadline=…"
+OTHER_TASK = "Its task file differs from the server's."
 
 
 class DeviceStatus(TypedDict):
@@ -32,7 +36,13 @@ class DeviceStatus(TypedDict):
     updates: int
     up_bytes: int
     down_bytes: int
+    loss: float | None
     residual_norm: float
+    suspicion: str
+    named_in: int | None
+    discounted: bool
+    other_task: bool
+    remark: str
     errors: int
     note: str
 
@@ -56,6 +66,17 @@ def assess(devices: Sequence[DeviceRecord], run: Circumstances) -> list[DeviceSt
     rows = []
     for device in devices:
         state = _state(device, run, SLOW_FACTOR * typical + SLOW_MARGIN)
+        suspicion = "" if state == "revoked" else device.suspicion or "buffers" * device.odd_buffers
+        named_in = device.named_in if suspicion and device.suspicion else None
+        discounted = bool(suspicion and device.discounted)
+        other_task = state != "revoked" and bool(device.other_task)
+        remarks = {
+            EXPLANATIONS.get(suspicion, ""): suspicion,
+            f"Named in round {device.named_in:,}.": named_in,
+            DISCOUNTED: discounted,
+            LATE: state == "late",
+            OTHER_TASK: other_task,
+        }
         rows.append(
             DeviceStatus(
                 id=device.id,
@@ -67,7 +88,13 @@ def assess(devices: Sequence[DeviceRecord], run: Circumstances) -> list[DeviceSt
                 updates=device.updates,
                 up_bytes=device.up_bytes,
                 down_bytes=device.down_bytes,
+                loss=None if device.loss is None else float(f"{device.loss:.4g}"),
                 residual_norm=float(f"{device.residual_norm:.4g}"),
+                suspicion=suspicion,
+                named_in=named_in,
+                discounted=discounted,
+                other_task=other_task,
+                remark=" ".join(text for text, holds in remarks.items() if holds),
                 errors=device.errors,
                 note=device.note,
             )
@@ -90,8 +117,12 @@ def _state(device: DeviceRecord, run: Circumstances, slow_after: float) -> str:
     # One that failed in every round still takes the final model.
     if device.outcome == "finished" and device.errors and not device.updates:
         return "failing"
-    if device.outcome in ("failing", "finished", "revoked"):
+    if device.outcome in ("failing", "revoked"):
         return device.outcome
+    if device.suspicion or device.odd_buffers:
+        return "suspect"
+    if device.outcome == "finished":
+        return "late" if device.late else "finished"
     if run.complete:
         return "unfinished"
     if device.activity == "offline":
@@ -102,4 +133,6 @@ def _state(device: DeviceRecord, run: Circumstances, slow_after: float) -> str:
         return "silent"
     if device.outcome or device.activity == "catching up":
         return device.outcome or device.activity
+    if device.late:
+        return "late"
     return "slow" if slow else device.activity if run.live else "connected at the end"

@@ -5,14 +5,17 @@ from typing import Literal, TypedDict
 from flare_common.console.progress import format_duration
 from flare_common.console.units import format_size
 from flare_server.status.devices import TROUBLES
-from flare_server.status.reading import Status
+from flare_server.status.history import PARTIAL
+from flare_server.status.reading import Coverage, Status
 from flare_server.wording import count_of
 
 Tone = Literal["good", "plain", "warning", "bad"]
 
+MOST_NAMES = 5
 STATE_TONES: dict[str, Tone] = {
     "running": "good",
     "complete": "good",
+    "paused": "warning",
     "stalled": "warning",
     "interrupted": "warning",
     "diverged": "bad",
@@ -45,18 +48,45 @@ def notices(status: Status) -> list[str]:
         "diverged": status["cause"],
         "interrupted": "No server is working on this run, and the last one did not stop cleanly. "
         "The same command resumes it.",
-        "stalled": f"No round has closed for {quiet}. Devices are missing, or evaluation is slow.",
+        "stalled": f"No round has closed for {quiet}. Devices are missing, or are slow to score.",
     }.get(status["state"])
-    found = [notice] if notice else []
+    found = [text for text in (notice, status["notice"]) if text]
+    if others := _names(status, "other_task"):
+        found.append(f"The task file differs from the server's on {others}.")
+    found += doubts(status)
     if count := status["unreadable_lines"]:
         found.append(f"The totals leave out {count_of(count, 'unreadable line')} of metrics.jsonl.")
     return found
+
+
+def doubts(status: Status) -> list[str]:
+    """Reasons not to trust the model, which a run's log also ends with."""
+    found = []
+    if suspects := _names(status, "suspicion"):
+        found.append(
+            f"The data or updates of {suspects} look wrong, and may have harmed the model. "
+            "Status gives the reason for each suspect."
+        )
+    if status["state"] != "diverged" and (cause := status["learning"]["nothing_learnt"]):
+        found.append(cause)
+    return found
+
+
+def format_coverage(covered: Coverage) -> str:
+    devices = f"{covered['devices']:,} of {count_of(covered['of'], 'device')}"
+    return f"{devices}, {count_of(covered['examples'], 'example')}"
 
 
 def format_metric(name: str, value: float | None) -> str:
     if value is None:
         return "not finite"
     return f"{value:.1%}" if name.endswith("accuracy") and 0 <= value <= 1 else f"{value:.4g}"
+
+
+def _names(status: Status, flag: Literal["suspicion", "other_task"]) -> str:
+    names = [device["name"] for device in status["devices"] if device[flag]]
+    more = len(names) - MOST_NAMES
+    return ", ".join(names[:MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _learning(status: Status) -> Headline:
@@ -71,19 +101,25 @@ def _learning(status: Status) -> Headline:
         first = format_metric(name, learning["first"])
         detail += f", from {first} in round {learning['first_round']:,}"
     diverged = status["state"] == "diverged"
+    title, tone = name.replace("_", " ").capitalize(), TREND_TONES.get(trend, "plain")
+    if covered := learning["partial"]:
+        title, tone = title + PARTIAL, "warning"
+        detail = f"In round {learning['latest_round']:,}, on only {format_coverage(covered)}"
     return Headline(
-        title=name.replace("_", " ").capitalize(),
+        title=title,
         figure=format_metric(name, learning["latest"]),
         verdict="Diverged" if diverged else trend.capitalize(),
         detail=detail,
-        tone="bad" if diverged else TREND_TONES.get(trend, "plain"),
+        tone="bad" if diverged else tone,
     )
 
 
 def _fleet(status: Status) -> Headline:
     count, states, troubled = len(status["devices"]), status["device_states"], status["in_trouble"]
     shown = [state for state in TROUBLES if state in states] or sorted(states)
-    tone: Tone = "bad" if "failing" in states else "warning" if troubled else "good"
+    tone: Tone = (
+        "bad" if states.keys() & {"failing", "suspect"} else "warning" if troubled else "good"
+    )
     verdict = f"{troubled:,} in trouble" if troubled else "None in trouble"
     return Headline(
         title="Devices",

@@ -12,6 +12,22 @@ MOST_POINTS = 400
 MOST_CURVES = 128
 PACE_ROUNDS = 200
 TRAIN_LOSS = "training loss"
+PARTIAL = " (partial)"
+"""Ends the name of a curve of figures that lack some devices."""
+
+
+def partial_metrics(record: Record) -> list[str]:
+    """The metrics of a line that lack some of the fleet. The server's own test figures never do."""
+    names, covered = list(record.get("metrics", ())), record.get("coverage")
+    if not covered or not 0 < covered["devices"] < covered["of"]:
+        return []
+    return [name for name in names if name.startswith("validation_")] or names
+
+
+def named_metrics(record: Record) -> dict[str, float | None]:
+    """A line's metrics, under the names of their curves."""
+    partial, metrics = partial_metrics(record), record.get("metrics", {})
+    return {name + PARTIAL * (name in partial): value for name, value in metrics.items()}
 
 
 class Point(NamedTuple):
@@ -62,6 +78,7 @@ class History:
         self.curves: dict[str, Curve] = {}
         self.last: Record = {}
         self.last_evaluated: Record = {}
+        self.last_partial: Record = {}
         self.up_bytes = self.down_bytes = self.updates = self.unreadable = 0
         self.seconds = 0.0
         """Running time: what passed while no server ran is left out."""
@@ -90,7 +107,7 @@ class History:
     def _add(self, record: Record, resumed_after: Container[int], every: float) -> None:
         round, time, seconds = int(record["round"]), record["time"] + 0.0, record["seconds"] + 0.0
         up, down = int(record["up_bytes"]), int(record["down_bytes"])
-        values = {TRAIN_LOSS: record["train_loss"]} | record.get("metrics", {})
+        values = {TRAIN_LOSS: record["train_loss"]} | named_metrics(record)
         finite = [(name, v) for name, v in values.items() if v is not None and math.isfinite(v)]
         self.updates += record["devices"]
         self.up_bytes += up
@@ -107,6 +124,8 @@ class History:
         self.last = record
         if record.get("metrics"):
             self.last_evaluated = record
+            if partial_metrics(record):
+                self.last_partial = record
         for name, value in finite:
             point = Point(round, self.seconds, self.up_bytes + self.down_bytes, value)
             if curve := self.curves.get(name):

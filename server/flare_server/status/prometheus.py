@@ -12,7 +12,8 @@ from flare_server.status.reading import Status
 
 MOST_NAMED_DEVICES = 100
 """A series for every device of a large fleet would swamp a Prometheus server."""
-RUN_STATES = ("waiting", "running", "stalled", "complete", "stopped", "interrupted", "diverged")
+LIVE_STATES = ("waiting", "running", "paused", "stalled")
+RUN_STATES = (*LIVE_STATES, "complete", "stopped", "interrupted", "diverged")
 
 
 def exposition(status: Status) -> bytes:
@@ -29,6 +30,9 @@ class _StatusCollector(Collector):
         yield _gauges("run_info", "Which run this is.", "run task algorithm", {about: 1})
         states = {(state,): state == status["state"] for state in RUN_STATES}
         yield _gauges("run_state", "1 for the state that the run is in.", "state", states)
+        covered: Mapping[str, Any] = status["coverage"] or {}
+        nothing_learnt = int(bool(status["learning"]["nothing_learnt"]))
+        other_tasks = sum(device["other_task"] for device in status["devices"])
         for name, help, value in (
             ("round", "The last round.", status["round"]),
             ("rounds_planned", "The round that ends the run.", status["rounds"]),
@@ -37,16 +41,28 @@ class _StatusCollector(Collector):
             ("remaining_seconds", "An estimate of the time left.", status["seconds_left"]),
             ("train_loss", "The devices' median in the last round.", status["train_loss"]),
             ("devices_in_trouble", "How many devices are in trouble.", status["in_trouble"]),
+            ("nothing_learnt", "1 if the model is no better than at first.", nothing_learnt),
+            ("devices_with_other_task", "Their task file is not the server's.", other_tasks),
+            ("evaluation_devices", "How many scored in the last one.", covered.get("devices")),
+            ("evaluation_devices_expected", "How many make it full.", covered.get("of")),
+            ("evaluation_examples", "How many examples they scored.", covered.get("examples")),
         ):
             if value is not None:
                 yield GaugeMetricFamily(f"flare_{name}", help, value)
         scores = {(k,): float("nan") if v is None else v for k, v in status["metrics"].items()}
-        yield _gauges("evaluation", "The last evaluation's metrics.", "metric", scores)
+        partial = {(name,): scores.pop((name,)) for name in status["partial_metrics"]}
+        yield _gauges("evaluation", "The last evaluation's full metrics.", "metric", scores)
+        yield _gauges("partial_evaluation", "Those that lack some devices.", "metric", partial)
         counts = {(s,): status["device_states"].get(s, 0) for s in (*TROUBLES, *SOUND_STATES)}
         yield _gauges("devices", "How many devices are in each state.", "state", counts)
         named = status["devices"][: min(status["in_trouble"], MOST_NAMED_DEVICES)]
         troubled = {(str(d["id"]), d["name"], d["state"]): 1 for d in named}
         yield _gauges("device_trouble", "The devices in most trouble.", "id device state", troubled)
+        suspects = {(str(d["id"]), d["name"], d["suspicion"]): 1 for d in named if d["suspicion"]}
+        yield _gauges("device_suspect", "Whose data look wrong.", "id device reason", suspects)
+        first = status["devices"][:MOST_NAMED_DEVICES]
+        losses = {(str(d["id"]), d["name"]): d["loss"] for d in first if d["loss"] is not None}
+        yield _gauges("device_loss", "The global model's, on its data.", "id device", losses)
         payload = CounterMetricFamily("flare_payload_bytes", "Payload.", labels=["direction"])
         payload.add_metric(["up"], traffic["up_bytes"])
         payload.add_metric(["down"], traffic["down_bytes"])

@@ -14,15 +14,34 @@ from typing import Any, TypedDict
 from flare_common.console.units import parse_duration
 from flare_common.errors import FlareError, TransientError
 from flare_server.status.devices import Circumstances, DeviceStatus, assess
-from flare_server.status.history import History
+from flare_server.status.history import PARTIAL, History, partial_metrics
 from flare_server.status.liveness import is_live
-from flare_server.status.trend import Trend, leading_metric, trend
+from flare_server.status.trend import Trend, leading_metric, learnt_nothing, trend
+from flare_server.storage.facts import Facts
 from flare_server.storage.journal import Journal, journal_path
 
 FORMAT = 1
 DENSE_BYTES_PER_WEIGHT = 4
 SHORTEST_STALL = 120.0
 STALL_FACTOR = 5
+ALL_EMPTY = (
+    "The model has learnt nothing: every update was empty. The learning rate may be 0, or the "
+    "optimiser may not hold the weights that the loss depends on."
+)
+NO_BETTER = "The model has learnt nothing: it is no better than when the run began. "
+CAUSES = (
+    "The learning rate may be far too low or too high (--set lr=…), or the labels may not "
+    "belong to the inputs."
+)
+ALREADY_TRAINED = "The model from --init may have nothing left to learn from this data."
+
+
+class Coverage(TypedDict):
+    """How much of the fleet the devices' metrics rest on."""
+
+    devices: int
+    of: int
+    examples: int
 
 
 class Learning(TypedDict):
@@ -34,6 +53,8 @@ class Learning(TypedDict):
     first_round: int | None
     latest: float | None
     latest_round: int | None
+    partial: Coverage | None
+    nothing_learnt: str
 
 
 class Traffic(TypedDict):
@@ -54,6 +75,7 @@ class Status(TypedDict):
     state: str
     live: bool
     cause: str
+    notice: str
     as_of: float
     round: int
     rounds: int | None
@@ -63,6 +85,8 @@ class Status(TypedDict):
     seconds_left: float | None
     train_loss: float | None
     metrics: dict[str, float | None]
+    coverage: Coverage | None
+    partial_metrics: list[str]
     learning: Learning
     traffic: Traffic
     trained_weights: int
@@ -105,6 +129,8 @@ class RunReader:
         if state in ("waiting", "running") and not live:
             state = "interrupted"
         live = live and state in ("waiting", "running")
+        if live and facts.paused:
+            state = "paused"
         # After the last round, a slow device may take long to fetch the final model.
         if state == "running" and last_round_at and round != rounds:
             patience = max(SHORTEST_STALL, STALL_FACTOR * (pace or 0), 2 * every)
@@ -123,6 +149,7 @@ class RunReader:
             state=state,
             live=live,
             cause=facts.cause if state == "diverged" else "",
+            notice=facts.notice if live else "",
             as_of=now,
             round=round,
             rounds=rounds,
@@ -132,7 +159,9 @@ class RunReader:
             seconds_left=max(0, rounds - round) * max(pace or 0, every) if known_end else None,
             train_loss=last.get("train_loss"),
             metrics=history.last_evaluated.get("metrics", {}),
-            learning=_learning(history),
+            coverage=history.last_evaluated.get("coverage"),
+            partial_metrics=partial_metrics(history.last_evaluated),
+            learning=_learning(history, facts),
             traffic=Traffic(
                 up_bytes=history.up_bytes,
                 down_bytes=history.down_bytes,
@@ -160,14 +189,24 @@ def _opened(path: Path) -> Iterator[Journal]:
         yield stack.enter_context(closing(Journal(path, read_only=True)))
 
 
-def _learning(history: History) -> Learning:
-    name = leading_metric(history.curves)
+def _learning(history: History, facts: Facts) -> Learning:
+    best = facts.settings.get("best") or ""
+    name = leading_metric(history.curves, best)
     curve = history.curves[name] if name else None
+    empty = bool(history.last) and not facts.peak_norm
+    partial = name is not None and name.endswith(PARTIAL)
+    cause = ""
+    if empty:
+        cause = ALL_EMPTY
+    elif learnt_nothing(history.curves, best):
+        cause = NO_BETTER + (ALREADY_TRAINED if facts.settings["init"] else CAUSES)
     return Learning(
-        trend=trend(history.curves),
-        metric=name,
+        trend="not improving" if empty else trend(history.curves, best),
+        metric=name and name.removesuffix(PARTIAL),
         first=curve.first.value if curve else None,
         first_round=curve.first.round if curve else None,
         latest=curve.latest.value if curve else None,
         latest_round=curve.latest.round if curve else None,
+        partial=history.last_partial["coverage"] if partial else None,
+        nothing_learnt=cause,
     )

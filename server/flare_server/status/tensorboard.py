@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from flare_common.errors import FlareError
+from flare_server.status.history import named_metrics
 from flare_server.storage.metrics_file import Record
 
 FOLDER = "tensorboard"
@@ -35,7 +36,7 @@ def tensorboard_log(run: Path) -> Iterator[Callable[[Record], None]]:
             opened = SummaryWriter(str(run / FOLDER), purge_step=round, flush_secs=FLUSH_EVERY)
             writer = stack.enter_context(opened)
         scalars = {tag: record[key] for key, tag in TAGS.items()}
-        scalars |= {f"evaluation/{k}": v for k, v in record.get("metrics", {}).items()}
+        scalars |= {f"evaluation/{k}": v for k, v in named_metrics(record).items()}
         for tag, value in scalars.items():
             if value is not None:
                 writer.add_scalar(tag, value, round)

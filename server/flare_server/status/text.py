@@ -6,11 +6,12 @@ from flare_common.console.progress import format_duration
 from flare_common.console.units import format_size
 from flare_common.errors import printable
 from flare_server.status.devices import DeviceStatus
-from flare_server.status.headlines import format_metric, headlines, notices
+from flare_server.status.headlines import format_coverage, format_metric, headlines, notices
+from flare_server.status.history import PARTIAL
 from flare_server.status.reading import Status
 
 MOST_DEVICES = 20
-COLUMNS = ("Device", "State", "Last contact", "Training", "Up", "Down", "Residual", "Last error")
+COLUMNS = ("Device", "State", "Last contact", "Training", "Up", "Down", "Loss", "Residual", "Note")
 
 
 def as_text(status: Status, *, all_devices: bool = False) -> str:
@@ -20,8 +21,14 @@ def as_text(status: Status, *, all_devices: bool = False) -> str:
         for h in headlines(status)
     ]
     if metrics := status["metrics"]:
-        values = (f"{name} {format_metric(name, value)}" for name, value in metrics.items())
-        summary.append(("Last evaluation", ", ".join(values)))
+        covered = status["coverage"]
+        values = ", ".join(
+            f"{name} {format_metric(name, value)}" + PARTIAL * (name in status["partial_metrics"])
+            for name, value in metrics.items()
+        )
+        summary.append(("Last evaluation", values))
+        if covered:
+            summary.append(("Scored by", format_coverage(covered)))
     lines = [f"{title} ({status['state']})", *notices(status), "", *_aligned(summary)]
     devices = status["devices"] if all_devices else status["devices"][:MOST_DEVICES]
     if devices:
@@ -43,8 +50,9 @@ def _row(device: DeviceStatus, status: Status) -> tuple[str, ...]:
         format_duration(device["seconds"]) if device["updates"] else "-",
         format_size(device["up_bytes"]),
         format_size(device["down_bytes"]),
+        "-" if device["loss"] is None else f"{device['loss']:.3g}",
         f"{device['residual_norm']:.3g}",
-        device["note"],
+        f"{device['remark']} {device['note']}".strip(),
     )
 
 

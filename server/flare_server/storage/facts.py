@@ -35,6 +35,8 @@ class Facts:
     forgotten: int = 0
     """The last round whose updates and record the journal no longer holds."""
     first_loss: float | None = None
+    first_start_loss: float | None = None
+    """The first model's, before any device's step."""
     usual_norm: float = 0.0
     peak_norm: float = 0.0
     unreported_down_bytes: int = 0

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from flare_server.aggregation.standing import Standing
+
 Activity = Literal["offline", "catching up", "ready", "training"]
 Outcome = Literal["", "sitting out", "failing", "finished", "revoked"]
 
 
 @dataclass(slots=True, eq=False)
-class DeviceRecord:
+class DeviceRecord(Standing):
     """A row of the journal. An older journal's rows get the defaults of the fields added since."""
 
     id: int
@@ -19,8 +21,6 @@ class DeviceRecord:
     """What its session is doing."""
     outcome: Outcome = ""
     """What came of its last job, unless that was an ordinary answer."""
-    counted: int = 0
-    """The round that its last counted update was trained for."""
     updates: int = 0
     finished: int = 0
     """The last round of a complete run that it is known to hold."""
@@ -31,6 +31,8 @@ class DeviceRecord:
     """It misses the deadline round after round."""
     other_task: bool = False
     """Its task file is not the server's."""
+    odd_buffers: bool = False
+    """The last that it measured were left out."""
     up_bytes: int = 0
     down_bytes: int = 0
     examples: int = 0

@@ -1,7 +1,8 @@
 """A run as it stands in its folder, and the committing of its rounds."""
 
 import json
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
@@ -13,15 +14,21 @@ from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
 from flare_common.site import Site
 from flare_common.task import Task
+from flare_server.aggregation import suspicion
 from flare_server.aggregation.global_model import GlobalModel, ModelAt
 from flare_server.aggregation.influence import Contribution, weigh
+from flare_server.aggregation.standing import EXPLANATIONS
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.journal import CountedUpdate, Journal, Round
 from flare_server.storage.kept_models import KeptModels
 from flare_server.storage.metrics_file import Record
 from flare_server.storage.roster import DeviceRecord, Roster
 
+log = logging.getLogger(__name__)
+
 EXPLODED_LOSS = 1000.0
+SMALL_ROUND, RECENT_ROUNDS = 16, 30
+"""The devices of a small round are compared with all who have counted recently."""
 
 
 @dataclass
@@ -72,12 +79,16 @@ class Run:
         """Aggregate a round and put it on disk. After an error the run must be opened anew."""
         model, facts = self.model, self.journal.facts
         # Sorted by content, so that neither arrival order nor device ids change the rounding.
-        devices = sorted(arrived, key=lambda d: (arrived[d].payload, arrived[d].examples))
+        devices = sorted(
+            arrived, key=lambda d: (arrived[d].payload, arrived[d].examples, d.discounted)
+        )
         contributions = [arrived[device] for device in devices]
+        discounts = [self.settings.suspect_weight if d.discounted else 1.0 for d in devices]
         updates, facts.usual_norm = weigh(
-            contributions, model.algorithm, facts.usual_norm, facts.peak_norm
+            contributions, discounts, model.algorithm, facts.usual_norm, facts.peak_norm
         )
         facts.peak_norm = max(facts.peak_norm, facts.usual_norm)
+        self._review(devices, contributions)
         compressor = model.algorithm.compressor(self.layout, self.settings)
         counted = []
         for device, sent, update in zip(devices, contributions, updates, strict=True):
@@ -104,6 +115,24 @@ class Run:
             )
             self.journal.put_record(self.record)
             self.save()
+
+    def _review(self, devices: Sequence[DeviceRecord], sent: Sequence[Contribution]) -> None:
+        facts, round, others = self.journal.facts, self.round + 1, []
+        if facts.first_start_loss is None:
+            facts.first_start_loss = facts.first_loss or median_low(s.start_loss for s in sent)
+        if len(devices) < SMALL_ROUND:
+            since = max(0, round - RECENT_ROUNDS)
+            recent = (d for d in self.devices.values() if d.counted > since)
+            others = [d for d in recent if d.outcome != "revoked" and d not in devices]
+        discounts = self.model.algorithm.discounts_suspects and self.settings.suspect_weight < 1
+        run = suspicion.Yardstick(
+            round, facts.first_start_loss, facts.usual_norm, self.layout.size, discounts
+        )
+        for device in (devices[at] for at in suspicion.review(devices, sent, others, run)):
+            if why := EXPLANATIONS.get(device.suspicion):
+                log.warning("Device %s is suspect in round %d. %s", device.name, round, why)
+            else:
+                log.info("Device %s is no longer suspect.", device.name)
 
     def end(self) -> None:
         """Make this round the last."""

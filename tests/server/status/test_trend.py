@@ -26,10 +26,22 @@ def curve(values):
         ({"accuracy": [1, 1, 1], TRAIN_LOSS: [2, 1, 0.5, *[0.1] * 9]}, "levelled off"),
         ({"accuracy": [0.1, 0.1, 0.1], TRAIN_LOSS: [2.3] * 20}, "not improving"),
         ({"loss": [2, 1, 0.5, 0.4, 0.5, 0.7, 0.9, 1.2]}, "getting worse"),
+        ({"accuracy": [0.10, 0.12, 0.15], "loss": [2.303, 2.3, 2.296]}, "not improving"),
+        ({"accuracy": [0.10, 0.11, 0.12], TRAIN_LOSS: [2.303] * 9 + [2.296]}, "not improving"),
+        ({"accuracy": [0.40, 0.45, 0.45]}, "levelled off"),
+        ({"accuracy": [0.40, 0.44, 0.41, 0.45, 0.42, 0.45]}, "levelled off"),
+        ({"accuracy": [0.40, 0.41, 0.45]}, "improving"),
+        ({"accuracy": [1, 1, 1], TRAIN_LOSS: [1, 0.3, *[0.01, 0.02] * 99]}, "levelled off"),
+        ({"accuracy (partial)": [0.1, 0.5, 0.9]}, "too early to tell"),
     ],
 )
 def test_verdicts(series, verdict):
     assert trend({name: curve(values) for name, values in series.items()}) == verdict
+
+
+@pytest.mark.parametrize(("best", "verdict"), [("dice", "improving"), ("-dice", "getting worse")])
+def test_the_metric_that_ranks_the_models_leads(best, verdict):
+    assert trend({"dice": curve([0.2, 0.4, 0.6])}, best) == verdict
 
 
 def test_noise_is_seldom_taken_for_a_trend_and_seldom_hides_one():

@@ -183,7 +183,7 @@ class Recovery(_message.Message):
     def __init__(self, complete: bool = ..., updates: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("payload", "examples", "loss", "residual_norm", "metrics")
+    __slots__ = ("payload", "examples", "loss", "residual_norm", "metrics", "start_loss", "data_scale")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -196,12 +196,16 @@ class Update(_message.Message):
     LOSS_FIELD_NUMBER: _ClassVar[int]
     RESIDUAL_NORM_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
+    START_LOSS_FIELD_NUMBER: _ClassVar[int]
+    DATA_SCALE_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     examples: int
     loss: float
     residual_norm: float
     metrics: _containers.ScalarMap[str, float]
-    def __init__(self, payload: _Optional[bytes] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., residual_norm: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    start_loss: int
+    data_scale: int
+    def __init__(self, payload: _Optional[bytes] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., residual_norm: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., start_loss: _Optional[int] = ..., data_scale: _Optional[int] = ...) -> None: ...
 
 class Buffers(_message.Message):
     __slots__ = ("tensors",)

@@ -125,19 +125,20 @@ function drawChart(plot, chart, axis) {
   };
 }
 
-// One run: a metric's test, validation and training curves share a chart.
+// One run: a metric's test, validation and training curves share a chart, and partial ones are dashed.
 // Several: each curve gets a chart, with a line for each run.
 function chartsOf(runs) {
   const charts = new Map();
   runs.forEach((run, index) => {
     for (const { name, points } of run.curves) {
-      const [, source = "test", metric] = name.match(/^(?:(validation|training)[_ ])?(.*)$/s);
+      const [, source = "test", metric, partial = ""] =
+        name.match(/^(?:(validation|training)[_ ])?(.*?)( \(partial\))?$/s);
       const many = runs.length > 1;
       const title = sentence(many ? name : metric);
       const own = source === "test" ? "evaluation" : source;
-      const style = many ? index : ["test", "training", "validation"].indexOf(source);
+      const style = many ? index : ["test", "training", "validation"].indexOf(source) + (partial ? COLOURS : 0);
       if (!charts.has(title)) charts.set(title, { title, metric, many, lines: [] });
-      charts.get(title).lines.push({ label: many ? run.name : sentence(own), style, points });
+      charts.get(title).lines.push({ label: many ? run.name : sentence(own + partial), style, points });
     }
   });
   const rank = ({ metric, title }) =>

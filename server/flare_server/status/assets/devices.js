@@ -13,10 +13,11 @@ function lastContact({ last_contact }) {
 }
 
 function stateOf({ state, trouble }) {
-  const tone = state === "failing" ? "bad" : "warning";
+  const tone = ["failing", "suspect"].includes(state) ? "bad" : "warning";
   return trouble ? html("span", { class: `pill ${tone}` }, sentence(state)) : sentence(state);
 }
 
+const noteOf = ({ remark, note }) => `${remark} ${note}`.trim();
 const measured = (key, format) => (device) => (device.updates ? format(device[key]) : "–");
 const DEVICE_COLUMNS = [
   { label: "Device", key: "name", kind: "name", cell: (d) => d.name },
@@ -26,20 +27,21 @@ const DEVICE_COLUMNS = [
   { label: "Updates", key: "updates", kind: "number", cell: (d) => count(d.updates) },
   { label: "Up", key: "up_bytes", kind: "number", cell: (d) => bytes(d.up_bytes) },
   { label: "Down", key: "down_bytes", kind: "number", cell: (d) => bytes(d.down_bytes) },
+  { label: "Loss", key: "loss", kind: "number", cell: (d) => (d.loss === null ? "–" : number(d.loss, 3)) },
   {
     label: "Residual norm", key: "residual_norm", kind: "number",
     cell: measured("residual_norm", (norm) => number(norm, 3)),
   },
   {
-    label: "Last error", key: "errors", kind: "note",
-    cell: (d) => (d.errors > 1 ? [d.note, " ", html("small", {}, `${count(d.errors)} errors`)] : d.note),
+    label: "Note", key: "errors", kind: "note",
+    cell: (d) => (d.errors > 1 ? [noteOf(d), " ", html("small", {}, `${count(d.errors)} errors`)] : noteOf(d)),
   },
 ];
 
 function chosenDevices() {
   const wanted = byId("search").value.trim().toLowerCase();
   const { run, sort, descending } = table;
-  const found = run.devices.filter((d) => `${d.name}\n${d.state}\n${d.note}`.toLowerCase().includes(wanted));
+  const found = run.devices.filter((d) => `${d.name}\n${d.state}\n${noteOf(d)}`.toLowerCase().includes(wanted));
   if (sort) found.sort((a, b) => (sort === "name" ? byName(a.name, b.name) : a[sort] - b[sort]));
   return descending ? found.reverse() : found;
 }
