@@ -28,7 +28,7 @@ FAR = 5.0
 LOSS_RATIO, ROUND_LOSS_RATIO = 2.0, 1.2
 UNLEARNT, POOR = 0.75, 0.1
 """Shares of the first model's loss."""
-STUCK_FALL, LEARNT_FALL = 2.0, 4.0
+STUCK_FALL = 2.0
 """From its peak since the device began to stand out."""
 FAIR_SAY = 1 / 3
 CLUSTERED = 0.3
@@ -53,6 +53,7 @@ class Yardstick(NamedTuple):
     weights: int
     discounts: bool
     """Whether a suspect may lose weight."""
+    from_scratch: bool = True
 
 
 def review(
@@ -69,7 +70,7 @@ def review(
         mean = own[name] + NEWEST_SHARE * (seen - own[name])
         own[name] = np.where(np.isnan(mean), np.fmax(seen, own[name]), mean)
 
-    misfit, unlearnt = _misfit(own, fleet, run.first_loss)
+    misfit, unlearnt = _misfit(own, fleet, run)
     noise = _noise(own, fleet)
     signs = np.stack([_odd_scale(own, fleet), noise, misfit, own["size"] > np.log(FAR)])
     shown = signs.any(0)
@@ -134,21 +135,22 @@ def _clustering(sent: Sequence[Contribution], weights: int) -> Column:
     return np.where(telling, by_chance - seen, np.nan)
 
 
-def _misfit(own: Table, fleet: Table, first_loss: float) -> tuple[Mask, Mask]:
-    """Whose loss stands far above the fleet's and stays there, and whose data is quite unlearnt."""
-    loss, (usual, spread) = own["start_loss"], _usual(fleet["start_loss"])
-    stands_out = _above(loss, usual, FAR)
-    if usual < UNLEARNT * first_loss:  # The fleet is learning, so less will do.
-        stands_out = _above(loss, usual, LOSS_RATIO) | (loss > first_loss)
+def _misfit(own: Table, fleet: Table, run: Yardstick) -> tuple[Mask, Mask]:
+    """Whose loss stands far above the fleet's and stays there, and whose is an untrained one's."""
+    loss, first, (usual, spread) = own["start_loss"], run.first_loss, _usual(fleet["start_loss"])
+    learning, far = usual < UNLEARNT * first, _above(loss, usual, FAR)
+    stands_out = _above(loss, usual, LOSS_RATIO) | (loss > first) if learning else far.copy()
     stands_out &= loss - usual > spread
     # A device with a few classes of its own starts each round badly, but fits them in a step.
     stands_out &= _above(own["round_loss"], _usual(fleet["round_loss"])[0], ROUND_LOSS_RATIO)
     own["peak"] = np.where(stands_out | (own["strikes"] > 0), np.fmax(own["peak"], loss), np.nan)
-    # A first model that is already trained says nothing of how poor a loss can be. The peak does.
-    unlearnt = stands_out & (loss >= np.maximum(UNLEARNT * first_loss, own["peak"] / LEARNT_FALL))
+    unlearnt = stands_out & (loss >= UNLEARNT * first)
+    if not (learning and run.from_scratch):
+        # The first loss may be a trained model's. Then news that is slow to learn can look wrong.
+        return unlearnt & far, np.zeros_like(unlearnt)
     # A regression's first loss is mostly its targets' offset, which is learnt from any labels.
-    stuck = stands_out & _above(loss, usual, FAR) & (loss >= own["peak"] / STUCK_FALL)
-    return unlearnt | (stuck & (loss >= POOR * first_loss)), unlearnt
+    stuck = far & (loss >= np.maximum(own["peak"] / STUCK_FALL, POOR * first))
+    return unlearnt | (stands_out & stuck), unlearnt
 
 
 def _above(values: Column, usual: float, ratio: float) -> Mask:

@@ -124,9 +124,13 @@ class Run:
             since = max(0, round - RECENT_ROUNDS)
             recent = (d for d in self.devices.values() if d.counted > since)
             others = [d for d in recent if d.outcome != "revoked" and d not in devices]
-        discounts = self.model.algorithm.discounts_suspects and self.settings.suspect_weight < 1
         run = suspicion.Yardstick(
-            round, facts.first_start_loss, facts.usual_norm, self.layout.size, discounts
+            round,
+            facts.first_start_loss,
+            facts.usual_norm,
+            self.layout.size,
+            discounts=self.model.algorithm.discounts_suspects and self.settings.suspect_weight < 1,
+            from_scratch=self.settings.init is None,
         )
         for device in (devices[at] for at in suspicion.review(devices, sent, others, run)):
             if why := EXPLANATIONS.get(device.suspicion):

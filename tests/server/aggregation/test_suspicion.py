@@ -131,16 +131,26 @@ def test_a_baseline_names_a_device_but_keeps_its_weight(tmp_path):
         assert [update.weight for update in rig.run.journal.updates(40)] == [1] * 4
 
 
-def test_a_device_that_is_mended_gets_its_weight_and_its_name_back(tmp_path):
-    with Rig(tmp_path, 4, faulty("shifted")) as rig:
-        rig.serve(rounds=80).until(45)
-        assert sorted(update.weight for update in rig.run.journal.updates(45)) == [0.1, 1, 1, 1]
+def test_a_device_that_goes_wrong_loses_weight_until_it_is_mended(tmp_path):
+    def weights_after(task, round):
         rig.disconnect(0)
-        rig.boot(0, clouds())
+        rig.boot(0, task)
         rig.connect(0)
-        rig.until()
-        assert not suspects(rig)
-        assert [update.weight for update in rig.run.journal.updates(60)] == [1] * 4
+        return sorted(update.weight for update in rig.until(round).run.journal.updates(round))
+
+    with Rig(tmp_path, 4, clouds()) as rig:
+        rig.serve(rounds=110).until(40)
+        assert weights_after(faulty("shifted"), 75) == [0.1, 1, 1, 1]
+        assert weights_after(clouds(), 90) == [1] * 4
+        assert not suspects(rig.until())
+
+
+def test_in_a_run_from_a_trained_model_a_misfit_is_named_but_keeps_its_weight(tmp_path):
+    with Rig(tmp_path, 4, clouds()) as rig:
+        init = rig.serve("first", rounds=30).until().run.folder / "model.safetensors"
+        rig.boot(0, faulty("shifted"))
+        rig.serve("second", rounds=25, init=init).until()
+        assert suspects(rig) == {0: "misfit"} and not rig.record_of(0).discounted
 
 
 def test_neither_restarts_nor_the_order_of_arrival_change_a_bit(tmp_path):
