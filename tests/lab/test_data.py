@@ -1,5 +1,6 @@
 """Data as devices really hold it, and the metrics that come of it."""
 
+import itertools
 import logging
 
 import numpy as np
@@ -7,7 +8,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    random_split,
+)
 
 from flare_client.training import data as fresh_data
 from flare_common import Site
@@ -240,3 +248,35 @@ def test_each_function_learns_its_site(tmp_path):
     rehearse(task_with(train_data=data, test_data=data), tmp_path, rounds=1, task={"width": 4})
     places = [("device-0", 0, 2), ("device-1", 1, 2), ("server", 0, 1)]
     assert sorted(seen) == [(*place, {"width": 4}, True) for place in places]
+
+
+def test_a_data_set_that_fetches_whole_batches_is_asked_for_them(tmp_path):
+    class Table(Dataset):
+        rows = points(100, seed=1)
+
+        def __len__(self):
+            return 100
+
+        def __getitems__(self, indices):
+            return [self.rows[index] for index in indices]
+
+    class Flipped(Subset):
+        def __getitem__(self, index):
+            return self.dataset[index][0], 2 - self.dataset[index][1]
+
+        __getitems__ = None
+
+    flipped = Flipped(Table.rows, range(100))
+    task = task_with(train_data=lambda site: Table(), test_data=lambda site: flipped)
+    outcome = rehearse(task, tmp_path)
+    unchanged = (Table.rows.tensors[1] == 1).float().mean().item()
+    assert outcome.metrics["accuracy"] == pytest.approx(unchanged, abs=0.05)
+
+
+def test_a_stream_with_no_length_is_refused(tmp_path):
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return itertools.count()
+
+    with pytest.raises(FlareError, match="Add __len__"):
+        rehearse(task_with(train_data=lambda site: Endless()), tmp_path)

@@ -11,10 +11,15 @@ from torch.utils.data import TensorDataset
 from flare_client.training.task_learner import open_task_learner
 from flare_common import Site
 from flare_common.errors import FlareError
+from flare_common.protocol.brief import brief_id
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
 from flare_common.storage.tensor_file import TensorFile
+from flare_common.task import load_task
 from flare_server.storage.opening import open_run
 from rigs import tiny_task
+from rigs.deployment import TINY_TASK
+from rigs.rig import Rig
 from rigs.tiny_task import points
 from tests.lab.small_runs import Outcome, rehearse, task_with
 
@@ -141,3 +146,46 @@ def test_flare_stops_when_adam_diverges(lr, tmp_path):
 def test_flare_learns_at_a_rate_that_wrecks_plain_sgd(tmp_path):
     outcome = rehearse(regression(), tmp_path, lr=1e6, rounds=30)
     assert outcome.metrics["loss"] < 0.2 * outcome.records[0]["train_loss"]
+
+
+class Swish(nn.Module):
+    def forward(self, inputs):
+        return inputs * inputs.sigmoid()
+
+
+def bent_by(bend):
+    return task_with(model=lambda site: nn.Sequential(nn.Linear(20, 9), bend, nn.Linear(9, 3)))
+
+
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [(nn.Tanh(), "Tanh"), (nn.LeakyReLU(0.5), "negative_slope=0.5"), (Swish(), "Swish")],
+)
+def test_another_layer_of_the_same_shapes_is_refused_on_either_end(other, named, tmp_path):
+    with Rig(tmp_path, 1, bent_by(nn.LeakyReLU())) as rig:
+        brief = rig.serve().until(2).run.brief
+        rig.devices[0].close()
+        greeting = wire.Request(greeting=wire.Greeting(version=2, brief=brief_id(brief)))
+        refusal = rig.boot(0, bent_by(other)).answer(greeting.SerializeToString()).fatal
+        assert "the layer '1' is" in refusal and named in refusal
+        rig.task = bent_by(other)
+        with pytest.raises(FlareError, match=f"model has changed: the layer '1' is .*{named}"):
+            rig.serve()
+
+
+def test_a_device_with_another_task_file_says_so(rig, tmp_path, caplog):
+    text, statuses = TINY_TASK.read_bytes(), {}
+    (tmp_path / "same_task.py").write_bytes(text.replace(b"\n", b"\r\n"))
+    (tmp_path / "other_task.py").write_bytes(text.replace(b"+ noise", b"+ 9 * noise"))
+    rig.boot(1, load_task(str(tmp_path / "same_task.py")))
+    rig.boot(2, load_task(str(tmp_path / "other_task.py")))
+
+    def note(node, reply):
+        if reply.HasField("status"):
+            statuses[node] = reply.status.task_digest
+        return reply
+
+    rig.tamper = note
+    digest = rig.serve().until(1).run.brief.task_digest
+    assert statuses[0] == statuses[1] == digest != statuses[2]
+    assert caplog.text.count("file differs from the server's") == 1

@@ -391,3 +391,28 @@ def test_an_init_that_does_not_fit_is_refused(write, message, tmp_path):
     write(init := tmp_path / "first.safetensors")
     with pytest.raises(FlareError, match=message):
         rehearse(task_with(), tmp_path / "run", init=init)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_compiled_model_runs_compiled_and_exports_plain_names(whole, tmp_path):
+    def backend(graph, inputs):
+        return lambda *arguments: calls.append(None) or graph(*arguments)
+
+    def model(site):
+        plain = tiny_task.model(site)
+        plain[0] = plain[0] if whole else torch.compile(plain[0], backend=backend)
+        return torch.compile(plain, backend=backend) if whole else plain
+
+    calls = []
+    torch.compiler.reset()
+    outcome = rehearse(task_with(model=model), tmp_path / "compiled", rounds=5)
+    plain = rehearse(task_with(), tmp_path / "plain", rounds=5)
+    assert len(calls) >= 2 * 5 * 4 and outcome.metrics == plain.metrics
+    torch.testing.assert_close(load_file(outcome.export), load_file(plain.export), rtol=0, atol=0)
+
+
+def test_the_model_stays_where_it_is_unless_a_processor_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert task_with().weights_of(head(), Site()).processor.type == "cpu"
+    with pytest.raises(FlareError, match="The processor 'cuda:99' cannot be used"):
+        rehearse(task_with(), tmp_path, processor="cuda:99")

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -65,7 +66,8 @@ class CarriedState:
             saved = self.saved.get(at)
             if saved and [g["params"] for g in fresh] == [g["params"] for g in saved["groups"]]:
                 groups = [own | kept for own, kept in zip(fresh, saved["groups"], strict=True)]
-                optimizer.load_state_dict(saved["state"] | {"param_groups": groups})
+                # A copy, since a round that is cut short must leave no trace.
+                optimizer.load_state_dict(deepcopy(saved["state"] | {"param_groups": groups}))
 
     def take(self, optimizers: list[Optimizer]) -> None:
         for at, given in self._given.items():

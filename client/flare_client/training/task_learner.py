@@ -132,7 +132,7 @@ class TaskLearner(Learner):
         """Yield batches, and how many examples there are. Only a whole round leaves a trace."""
         weights, key, whole = self.weights, self._data.key(round), False
         personal = {name: tensor.detach().clone() for name, tensor in weights.personal.items()}
-        cursor = self._cursor if learns else Cursor()
+        cursor, position = self._cursor if learns else Cursor(), self._cursor.position
         try:
             with self._data.train.reading() as data, seeded(*key):
                 self._check()
@@ -141,6 +141,9 @@ class TaskLearner(Learner):
                     weights.model.get_buffer(name).detach().copy_(buffer)
                 yield self._batches(cursor.draw(data, batch_size, count, key)), len(data)
             whole = learns
+        except SittingOut:  # After any other fault a stream goes on, past the example to blame.
+            self._cursor = Cursor(position)
+            raise
         finally:
             weights.model.zero_grad()
             if not whole:

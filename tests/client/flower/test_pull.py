@@ -66,3 +66,19 @@ def test_an_optimiser_that_outlives_the_round_is_left_alone():
 def test_another_model_is_refused():
     with guided(*round_on(tiny_task.model(Site()), "flare")), pytest.raises(FlareError):
         users_loop(nn.Linear(tiny_task.FEATURES, 3))
+
+
+def test_a_fused_step_under_a_scaler_is_guided_as_a_plain_one():
+    model, scaler = tiny_task.model(Site()), torch.amp.GradScaler("cpu")
+    with guided(*round_on(model, "flare")):
+        plain = users_loop(copy.deepcopy(model))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+    with guided(*round_on(model, "flare")):
+        pull(model, optimizer)
+        for overflow in [torch.inf] + SETTINGS.steps * [1]:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(DATA.tensors[0]), DATA.tensors[1])
+            scaler.scale(overflow * loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    torch.testing.assert_close(nn.utils.parameters_to_vector(model.parameters()), plain)
