@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 EXIT_RETRY = 1
 EXIT_NEEDS_A_PERSON = 2
@@ -25,6 +26,14 @@ class WrongServerError(FlareError):
 
 class UnfitError(FlareError):
     """The task does something that federated training cannot carry."""
+
+
+class DamagedFileError(FlareError):
+    """A stored file is not as it was written."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path} is damaged: {cause}.")
+        self.path = path
 
 
 def suggestion(word: str, valid: Iterable[str]) -> str:

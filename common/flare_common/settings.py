@@ -20,6 +20,12 @@ def _usable_budget(size: int) -> int:
     return size
 
 
+def _a_figures_name(best: str) -> str:
+    if not best.removeprefix("-") or best.startswith("--"):
+        raise ValueError("name a metric, such as dice, or -rmse where lower is better")
+    return best
+
+
 Budget = Annotated[Size, AfterValidator(_usable_budget)]
 
 
@@ -76,6 +82,8 @@ class Settings(TrainingSettings):
     absence: Duration | None = None
     processor: str | None = None
     eval_every: int | None = Field(None, ge=1)
+    best: Annotated[str, AfterValidator(_a_figures_name)] | None = None
+    patience: int | None = Field(None, ge=1)
 
 
 FIXED_FOR_A_RUN = ("algorithm", "seed", "init", "task")

@@ -124,14 +124,21 @@ def revoke(
 @app.command()
 def export(
     folder: flags.RunFolder,
-    output: Annotated[Path, Argument(metavar="FILE", help="The safetensors file to write.")],
+    output: Annotated[Path, Argument(metavar="FILE", help="What to write: a folder for adapter.")],
     round: Annotated[str, Option(help="best, latest, or a kept round's number.")] = "latest",
+    format: Annotated[str, Option(help="safetensors, adapter (for peft) or onnx.")] = "safetensors",
+    task: Annotated[
+        str | None, Option(help="For adapter and onnx. Default: the one that the run was given.")
+    ] = None,
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="For onnx, a few examples. Default: the run's.")
+    ] = None,
 ) -> None:
-    """Copy one of a run's kept models to a safetensors file."""
-    from flare_server.storage.kept_models import KeptModels
+    """Write one of a run's kept models, for use without flare-fl."""
+    from flare_server.exporting.export import export
 
-    chosen = KeptModels(folder).copy(round, output)
-    print(f"Wrote the model of round {chosen} to {output}, in safetensors format.")
+    chosen = export(folder, output, round, format, task, data)
+    print(f"Wrote the model of {chosen} to {output}, in {format.strip().lower()} format.")
 
 
 def main() -> None:

@@ -22,9 +22,9 @@ log = logging.getLogger(__name__)
 class Progress:
     """A bar on a terminal, or lines in a log. Evaluated rounds get a line in both."""
 
-    def __init__(self, rounds: int | None) -> None:
+    def __init__(self, rounds: int | None, meter: Meter | None = None) -> None:
         self._rounds = rounds
-        self._meter = Meter(log)
+        self._meter = meter or Meter(log)
 
     def __call__(self, record: Record) -> None:
         round = record["round"]

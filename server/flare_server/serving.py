@@ -162,7 +162,7 @@ def _serving(
         with marked_live(run.folder):
             yield (server := Server(coordinator, transports, stop))
             facts.state = "complete" if server.complete else "stopped"
-            facts.paused, facts.notice = False, ""
+            facts.paused, facts.notice = False, run.ending
             facts.unreported_down_bytes = coordinator.poller.polls.take_traffic()["down_bytes"]
             run.save()
     finally:

@@ -15,17 +15,17 @@ from flare_client.flower.node import answer_as_node
 from flare_client.flower.pull import guided
 from flare_client.training.learner import DivergedError, Learner, SittingOut, Trained
 from flare_common.algorithms.base import Guide
-from flare_common.errors import FlareError
+from flare_common.errors import DamagedFileError, FlareError
 from flare_common.flower.app_terms import AppTerms
 from flare_common.flower.array_model import arrays_of, holder_of, tensors_in
 from flare_common.flower.frames import frame_in
 from flare_common.flower.internals import message_from_server
-from flare_common.learning.evaluation import Totals
+from flare_common.learning.figures import Scores
 from flare_common.model.weights import Weights
 from flare_common.protocol.brief import layout_in
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
-from flare_common.storage.tensor_file import DamagedFileError, TensorFile
+from flare_common.storage.tensor_file import TensorFile
 
 log = logging.getLogger(__name__)
 
@@ -103,11 +103,12 @@ class AppLearner(Learner):
         origin = self.weights.origin
         return {name: now for name, now in self._buffers.items() if not now.equal(origin[name])}
 
-    def validate(self, round: int, settings: TrainingSettings) -> Totals:
+    def validate(self, round: int, settings: TrainingSettings) -> Scores:
         terms, arrays = AppTerms.read(settings.app), arrays_of(self.weights, self._sources)
         reply = self._ask(MessageType.EVALUATE, arrays, terms.evaluate_config, round, terms)
         metrics, examples = _metrics_in(reply, terms)
-        return {name: (value * examples, examples) for name, value in metrics.items()}
+        totals = {name: (value * examples, float(examples)) for name, value in metrics.items()}
+        return Scores(totals, int(examples))
 
     def _ask(
         self, kind: str, arrays: ArrayRecord, config: dict[str, Any], round: int, terms: AppTerms

@@ -146,9 +146,10 @@ class RunState:
 
     def validate(self, job: wire.Validate) -> wire.Reply:
         self.load_model()
-        totals = self.learner.validate(self.replica.round, settings_for(job, self.settings))
-        scores = {name: wire.Scores.Total(sum=s, count=c) for name, (s, c) in totals.items()}
-        return wire.Reply(scores=wire.Scores(totals=scores))
+        scores = self.learner.validate(self.replica.round, settings_for(job, self.settings))
+        totals = {k: wire.Scores.Total(sum=s, count=c) for k, (s, c) in scores.totals.items()}
+        sent = wire.Scores(totals=totals, examples=scores.examples, states=scores.states)
+        return wire.Reply(scores=sent)
 
     def load_model(self) -> None:
         self.learner.weights.load(self.replica.values, self.buffers)

@@ -16,13 +16,14 @@ from torch import Tensor
 from flare_client.rounds.residual import Update
 from flare_client.rounds.run_state import RunState
 from flare_common import codec
+from flare_common.errors import DamagedFileError
 from flare_common.model.digest import block_digest
 from flare_common.model.layout import Role
 from flare_common.model.replica import Replica
 from flare_common.protocol.brief import layout_in, read_digests
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.storage.files import replacing
-from flare_common.storage.tensor_file import DamagedFileError, TensorFile, write_tensors
+from flare_common.storage.tensor_file import TensorFile, write_tensors
 
 log = logging.getLogger(__name__)
 

@@ -24,6 +24,10 @@ RELOAD_SHARE = 0.01
 """Between those two bounds, reloading takes this share of the device's time."""
 
 
+class NoExamples(SittingOut):
+    """A data set is empty."""
+
+
 class SiteData:
     """One device's examples, and the keys that its random draws follow from."""
 
@@ -77,7 +81,7 @@ class FreshData:
                 wait = min(max(wait, SOONEST_RELOAD), LATEST_RELOAD)
                 self._stale_at = began + self._sharers * wait
             if not count_examples(self._data):
-                raise SittingOut("it has no examples yet")
+                raise NoExamples("it has no examples yet")
             yield self._data
         except Exception:
             self._data = None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from flare_common.algorithms.base import Guide
-from flare_common.learning.evaluation import Totals
+from flare_common.learning.figures import Scores
 from flare_common.model.weights import Weights
 from flare_common.settings import TrainingSettings
 
@@ -49,4 +49,4 @@ class Learner(Protocol):
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         """The buffers that this device's data changes."""
 
-    def validate(self, round: int, settings: TrainingSettings) -> Totals: ...
+    def validate(self, round: int, settings: TrainingSettings) -> Scores: ...

@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flare_client.training.check_once import CheckOnce
-from flare_client.training.data import Cursor, SiteData
+from flare_client.training.data import Cursor, NoExamples, SiteData
 from flare_client.training.learner import DivergedError, Learner, SittingOut, Trained
 from flare_client.training.optimizers import CarriedState, Schedule, groups_of
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
 from flare_common.learning.batches import magnitude, make_batch
-from flare_common.learning.evaluation import Totals, evaluate
+from flare_common.learning.evaluation import evaluate, scorers_of
+from flare_common.learning.figures import Scores
 from flare_common.learning.preflight import check_buffers
 from flare_common.learning.randomness import seeded
 from flare_common.learning.stepping import Stepper, build_optimizers
@@ -121,9 +122,15 @@ class TaskLearner(Learner):
                 norm.momentum = momentum
         return self._changed(Role.BUFFER, Role.STATISTIC)
 
-    def validate(self, round: int, settings: TrainingSettings) -> Totals:
-        with self._data.validation.reading() as data, seeded(*self._data.key(round)):
-            return evaluate(self._check(), self.weights, data, settings.batch_size)
+    def validate(self, round: int, settings: TrainingSettings) -> Scores:
+        try:
+            with self._data.validation.reading() as data, seeded(*self._data.key(round)):
+                scorers = scorers_of(self._task, self._site, on_device=True)
+                totals = evaluate(self._check(), self.weights, data, settings.batch_size, scorers)
+                states = scorers.pack() if scorers and scorers.named else b""
+                return Scores(totals, len(data), states)
+        except NoExamples:  # It has nothing to add, so the fleet's figure does not lack it.
+            return Scores({}, 0)
 
     @contextmanager
     def _training(

@@ -22,6 +22,11 @@ EXTRAS = {
     "prometheus_client": "server",
     "matplotlib": "lab",
     "mlxtend": "lab",
+    "torchmetrics": "scorers",
+    "peft": "peft",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+    "onnxscript": "onnx",
 }
 QUIET_LIBRARIES = {
     "FLWR_TELEMETRY_ENABLED": "0",

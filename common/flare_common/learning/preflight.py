@@ -1,7 +1,6 @@
 """The check before round 1, for what a model does that federated training cannot carry."""
 
 import logging
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +12,7 @@ from torch.utils.data import Subset
 
 from flare_common.errors import UnfitError
 from flare_common.learning.batches import chunks_of, make_batch
-from flare_common.learning.evaluation import evaluate
+from flare_common.learning.evaluation import evaluate, scorers_of
 from flare_common.learning.randomness import seeded
 from flare_common.learning.stepping import Stepper, build_optimizers
 from flare_common.model.layout import Role
@@ -21,6 +20,7 @@ from flare_common.model.torch_internals import uncompiled
 from flare_common.model.weights import Weights
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
+from flare_common.storage.tensor_file import checksum_of
 from flare_common.task import Task
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def _try_training(task: Task, weights: Weights, site: Site, source: Any, rows: r
 
 def _try_scoring(task: Task, weights: Weights, site: Site, data: Any) -> str | None:
     def state() -> dict[str, object]:
-        own = {name: _checksum(tensor) for name, tensor in weights.personal.items()}
+        own = {name: checksum_of(tensor) for name, tensor in weights.personal.items()}
         return own | _fixed(weights)
 
     shapes, before = _shapes(weights), state()
@@ -103,7 +103,7 @@ def _try_scoring(task: Task, weights: Weights, site: Site, data: Any) -> str | N
     name = _first_change(shapes, _shapes(weights)) or _first_change(before, state())
     if not name:
         with _only_refusals():
-            evaluate(task, weights, data, len(data))
+            evaluate(task, weights, data, len(data), scorers_of(task, site))
         name = _first_change(shapes, _shapes(weights)) or _first_change(before, state())
     return name and f"'{name}' is not as it was"
 
@@ -130,11 +130,7 @@ def _shapes(weights: Weights) -> dict[str, object]:
 
 def _fixed(weights: Weights) -> dict[str, object]:
     frozen = {spec.name: weights.tensor(spec) for spec in weights.layout.having(Role.FROZEN)}
-    return {name: _checksum(tensor) for name, tensor in (frozen | weights.extra_state()).items()}
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return {name: checksum_of(tensor) for name, tensor in (frozen | weights.extra_state()).items()}
 
 
 def _first_change(before: dict[str, object], after: dict[str, object]) -> str | None:

@@ -12,21 +12,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from flare_common.errors import FlareError, TransientError
+from flare_common.errors import DamagedFileError, FlareError, TransientError
 from flare_common.storage.files import replacing, scratch_beside
 
 FORMAT = 2
 SLICE = 1 << 21
 
 
-class DamagedFileError(FlareError):
-    def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(f"{path} is damaged: {cause}.")
-
-
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
     flat = {name: tensor.detach().cpu().view(-1) for name, tensor in tensors.items()}
-    checksums = {name: _checksum(tensor) for name, tensor in flat.items()}
+    checksums = {name: checksum_of(tensor) for name, tensor in flat.items()}
     header = json.dumps({"format": FORMAT, "facts": facts, "checksums": checksums})
     write_safetensors(path, flat, {"header": header, "crc": zlib.crc32(header.encode())}, 0o600)
 
@@ -61,7 +56,7 @@ class TensorFile:
     def read(self, name: str) -> Tensor:
         with self._opened() as file:
             tensor: Tensor = file.get_tensor(name).clone()
-        self._check(name, _checksum(tensor))
+        self._check(name, checksum_of(tensor))
         return tensor
 
     def read_into(self, name: str, target: Tensor) -> None:
@@ -72,7 +67,7 @@ class TensorFile:
             with self._opened() as file:
                 piece = file.get_slice(name)[start : min(start + SLICE, len(flat))]
                 flat[start : start + SLICE] = piece
-                checksum = _checksum(piece, checksum)
+                checksum = checksum_of(piece, checksum)
         self._check(name, checksum)
 
     def _check(self, name: str, checksum: int) -> None:
@@ -88,5 +83,6 @@ class TensorFile:
             raise DamagedFileError(self.path, error) from error
 
 
-def _checksum(tensor: Tensor, start: int = 0) -> int:
-    return zlib.crc32(tensor.view(torch.uint8).numpy().data, start) if len(tensor) else start
+def checksum_of(tensor: Tensor, start: int = 0) -> int:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data, start) if len(flat) else start

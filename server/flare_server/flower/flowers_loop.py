@@ -80,7 +80,7 @@ class InFlowersLoop(Steering):
             self._take_back(())
         while not (self.paused_at("configure", job) or self.paused_at("configure")):
             if self.paused_at("reported") and job == "validate" and not self.run.complete:
-                self.run.kept.publish("latest")  # The loop does not say which round is its last.
+                self.run.publish()  # The loop does not say which round is its last.
                 return
             super().keep("train", ())
             if not self.server.next_turn():

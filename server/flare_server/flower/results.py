@@ -5,7 +5,8 @@ import math
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import Result
 
-from flare_server.rounds.scoring import FROM_DEVICES, Scorer
+from flare_common.learning.figures import FROM_DEVICES
+from flare_server.rounds.scoring import Scorer
 from flare_server.storage.metrics_file import MetricsFile, Record
 from flare_server.storage.run import Run
 

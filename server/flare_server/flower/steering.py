@@ -24,7 +24,7 @@ from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_server.flower.results import train_metrics
 from flare_server.rounds.poll import Job, Poll
-from flare_server.rounds.scoring import pooled
+from flare_server.rounds.pooling import pooled
 from flare_server.serving import Server
 from flare_server.storage.roster import DeviceRecord
 

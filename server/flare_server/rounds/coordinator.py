@@ -55,7 +55,7 @@ class Coordinator:
         if algorithm.schedule:
             update = codec.floats_limit(layout.size, layout.size)
         buffers = sum(spec.held_bytes + 16 for spec in layout.travelling)
-        return max(update, buffers, 8 * len(layout.blocks)) + ENVELOPE_BYTES
+        return max(update, buffers, self.scorer.pool.limit, 8 * len(layout.blocks)) + ENVELOPE_BYTES
 
     def step(self, events: Iterable[Event], *, go_on: bool = True) -> list[tuple[int, bytes]]:
         """Take in what has happened, and return the frames to send."""
@@ -92,7 +92,7 @@ class Coordinator:
                     return
             self.done = True
         except DivergedRunError as error:
-            self.run.kept.publish("best")
+            self.run.kept.publish(best=True)
             self.run.journal.facts.state, self.run.journal.facts.cause = "diverged", str(error)
             self.run.save()
             raise
@@ -104,11 +104,14 @@ class Coordinator:
             yield from training.gather(poller)
         while True:
             if reporter.behind:
+                scorer.patience.end_if_exhausted()  # So that the last round is evaluated.
                 if scorer.due(run.round):
                     yield from evaluating.evaluate(poller, scorer, reporter)
                 reporter.report()
                 divergence.after_round()
                 yield Turn("reported", Poll("train", run.round))
+            if scorer.due(run.round):
+                scorer.patience.end_if_exhausted()
             if run.complete:
                 break
             yield from training.train(poller, scorer, divergence)

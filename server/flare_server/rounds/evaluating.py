@@ -2,17 +2,19 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import count
 
 from flare_common.errors import FlareError
+from flare_common.learning.figures import Figures
 from flare_common.protocol.brief import read_buffers
 from flare_server.aggregation import buffers, suspicion
 from flare_server.aggregation.standing import EXPLANATIONS
 from flare_server.rounds.poll import Phase, Poll, Turn
 from flare_server.rounds.poller import Poller
+from flare_server.rounds.pooling import pooled
 from flare_server.rounds.reporting import Reporter
-from flare_server.rounds.scoring import QUICK, Scorer, Scoring, pooled
+from flare_server.rounds.scoring import QUICK, Scorer, Scoring
 from flare_server.storage.run import Run
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ def evaluate(poller: Poller, scorer: Scorer, reporter: Reporter) -> Phase:
     yield from measure_buffers(poller)
     if not run.model.has_buffers:
         return
-    metrics: Mapping[str, float] = {}
+    metrics: Figures = {}
     coverage = None
     if scorer.on_devices:
         poll = Poll("validate", run.round)
@@ -37,9 +39,11 @@ def evaluate(poller: Poller, scorer: Scorer, reporter: Reporter) -> Phase:
         yield Turn("configure", poll)
         yield from poller.wait(poll, poller.ask(poll))
         poller.polls.close()
+        scorer.pool.screen(poll.answers, poller.polls.blame)
         yield Turn("aggregate", poll)
         reports = {d: reply.scores for d, reply in poll.answers.items() if reply.HasField("scores")}
-        metrics = pooled(reports.values()) if poll.metrics is None else poll.metrics
+        totals = pooled(reports.values()) if poll.metrics is None else poll.metrics
+        metrics = {**totals, **scorer.pool.of_scorers(reports.values())}
         coverage = {
             "devices": len(reports),
             "of": len(poller.attendance.members(MISSED_FOR) | reports.keys()),
@@ -60,12 +64,11 @@ def settle(
     until = clock() + patience
     while True:
         for scoring in scorer.finished(wait=min(patience, 0.05)):
-            scoring.record["metrics"] = scorer.metrics(scoring)
-            if scoring.coverage:
-                scoring.record["coverage"] = scoring.coverage
+            scorer.write_figures(scoring)
             if scoring.model and scoring.worth_keeping:
                 run.keep_model(scoring.record, scoring.model)
             reporter.amend(scoring.record)
+            scorer.patience.note(scoring.record)
         if not scorer.unfinished or clock() >= until:
             return
         yield clock()

@@ -23,7 +23,7 @@ def finish(poller: Poller) -> Phase:
     if run.round not in run.kept.rounds():  # The run was ended between evaluations.
         yield from measure_buffers(poller)
         run.keep_model()
-    run.kept.publish("latest")
+    run.publish()
     recent = poller.regulars | expected(
         device
         for device in run.devices.values()
@@ -63,6 +63,6 @@ def stop(poller: Poller) -> Phase:
             yield from calibrate(poller, FINAL_CALIBRATING_DEVICES, poller.clock() + STOP_GRACE)
         if run.model.has_buffers:
             run.keep_model()
-    if (kept := run.kept.publish("latest")) < run.round:
+    if (kept := run.publish()) < run.round and not run.ending:
         cause = "its loss has exploded" if run.exploded else "no device measured its buffers"
         log.warning("The model left is round %d's, not round %d's: %s.", kept, run.round, cause)

@@ -1,34 +1,42 @@
-"""Scoring a round's model on the server, beside the rounds, and pooling the devices' scores."""
+"""Scoring a round's model on the server, beside the rounds, and recording its figures."""
 
+import difflib
 import logging
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch.jit import ScriptModule
+from torch.utils.data import Subset
 
-from flare_common.errors import printable
-from flare_common.learning import evaluation
-from flare_common.learning.batches import count_examples, load_data
+from flare_common.errors import UnfitError
+from flare_common.learning.batches import chunks_of, count_examples, load_data
+from flare_common.learning.evaluation import evaluate, scorers_of
+from flare_common.learning.figures import BATCH_MEAN, FROM_DEVICES, Figures, means
 from flare_common.learning.preflight import preflight
 from flare_common.learning.randomness import seeded
 from flare_common.model.weights import Weights
-from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.storage.mounts import reading_data
 from flare_server.aggregation.global_model import ModelAt
+from flare_server.rounds.patience import Patience
+from flare_server.rounds.pooling import Pool
 from flare_server.storage.metrics_file import Record
+from flare_server.storage.ranking import check_criterion
 from flare_server.storage.run import Run
 
 log = logging.getLogger(__name__)
 
 MOST_METRICS = 64
-FROM_DEVICES = "validation_"
+MOST_CELLS = 65_536
 QUICK = 0.5
 """The next round waits this long for an evaluation, unless the last one took longer."""
 LONGEST_WAIT = 30.0
@@ -38,7 +46,7 @@ MOST_WAITING_BYTES = 256_000_000
 class Evaluation(NamedTuple):
     """Where a run's models are scored."""
 
-    on_server: Callable[[int, Weights], Mapping[str, float]] | None
+    on_server: Callable[[int, Weights], Figures] | None
     """Scores the model of a round."""
     on_devices: bool
 
@@ -51,10 +59,10 @@ class Scoring:
     model: ModelAt | None
     """None once it has been passed over, for a newer one."""
     worth_keeping: bool
-    from_devices: Mapping[str, float] = field(default_factory=dict)
+    from_devices: Figures = field(default_factory=dict)
     coverage: dict[str, int] | None = None
     """How many devices gave those, of how many, and on how many examples."""
-    from_server: Mapping[str, float] = field(default_factory=dict)
+    from_server: Figures = field(default_factory=dict)
     since: float = field(default_factory=time.monotonic)
 
 
@@ -70,6 +78,9 @@ class Scorer:
         self._run = run
         self.on_server, self.on_devices = given or _evaluation_of_task(run)
         self.needs_devices = self.on_devices or bool(run.layout.travelling)
+        self.patience = Patience(run)
+        self.pool = Pool(run, self.on_devices)
+        self._said: set[str] = set()
         self.unfinished = 0
         self.quick = True
         self._beside = beside and self.on_server is not None
@@ -105,14 +116,26 @@ class Scorer:
                 self.unfinished -= 1
                 yield scoring
 
-    def metrics(self, scoring: Scoring) -> dict[str, float | None]:
-        """The test metrics, then the devices'. Those are prefixed if there are both."""
-        prefix = FROM_DEVICES if self.on_server else ""
-        metrics = {
-            **scoring.from_server,
-            **{prefix + k: v for k, v in scoring.from_devices.items()},
-        }
-        return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    def write_figures(self, scoring: Scoring) -> None:
+        """Add the test figures to the record, then the devices', prefixed if there are both."""
+        prefix, record = FROM_DEVICES if self.on_server else "", scoring.record
+        record["metrics"], tables = {}, {}
+        for start, figures in (("", scoring.from_server), (prefix, scoring.from_devices)):
+            if len(figures) > MOST_METRICS:
+                self._say(f"Only the first {MOST_METRICS} figures are reported.")
+            for name, value in islice(figures.items(), MOST_METRICS):
+                if not isinstance(value, list):
+                    record["metrics"][start + name] = self._number(start + name, value)
+                elif (table := np.array(value)).size <= MOST_CELLS:
+                    tables[start + name] = np.where(
+                        np.isfinite(table), table, np.array(None)
+                    ).tolist()
+                else:
+                    self._say(f"'{name}' is not reported, as it has over {MOST_CELLS:,} cells.")
+        if tables:
+            record["tables"] = tables
+        if scoring.coverage:
+            record["coverage"] = scoring.coverage
 
     def close(self) -> None:
         """An evaluation under way ends at its next batch."""
@@ -120,6 +143,22 @@ class Scorer:
         if self._thread:
             self._waiting.put(None)
             self._thread.join(1)
+
+    def _number(self, name: str, value: float) -> float | None:
+        remedy = "For a figure such as AUC or F1, use scorers(site), or return (sum, count)."
+        if name.endswith(BATCH_MEAN):
+            self._say(
+                f"'{name.removesuffix(BATCH_MEAN)}' depends on how the examples are batched, so it "
+                f"is not the whole set's figure, and is reported as '{name}'. {remedy}"
+            )
+        if not math.isfinite(value) and not name.endswith("loss"):
+            self._say(f"'{name}' is undefined for some batch or device, so it is null. {remedy}")
+        return value if math.isfinite(value) else None
+
+    def _say(self, warning: str) -> None:
+        if warning not in self._said and len(self._said) < MOST_METRICS:
+            self._said.add(warning)
+            log.warning("%s", warning)
 
     def _work(self) -> None:
         weights = None
@@ -138,7 +177,9 @@ class Scorer:
                 weights.load(model.values, model.buffers)
                 scoring.from_server = self.on_server(model.round, weights)
                 self.quick = time.monotonic() - began < QUICK
-        except Exception:  # The task's own code must not cost the run.
+        except Exception as error:  # The task's own code must not cost a deployed run.
+            if isinstance(error, UnfitError) and not self._beside:
+                raise
             log.exception(
                 "Evaluation failed in round %d. Training goes on.", scoring.record["round"]
             )
@@ -169,15 +210,11 @@ class Scorer:
             raise _Stopped
 
 
-def pooled(reports: Iterable[wire.Scores]) -> dict[str, float]:
-    """Each metric over all the devices' examples."""
-    means = evaluation.means(evaluation.add(map(_totals, reports)))
-    return {name: means[name] for name in sorted(means)[:MOST_METRICS]}
-
-
 def _evaluation_of_task(run: Run) -> Evaluation:
     task, settings = run.task, run.settings
     if task.test_data is None:
+        if task.validation_data is None and (settings.best or settings.patience):
+            check_criterion(settings.best, ())
         return Evaluation(None, task.validation_data is not None)
     # Loaded before any device trains, so that a fault in it shows at once.
     with reading_data(run.site.data):
@@ -190,17 +227,30 @@ def _evaluation_of_task(run: Run) -> Evaluation:
     if task.personal:
         log.warning("The server tests with untrained personal tensors. Go by validation_data.")
 
-    def test(round: int, weights: Weights) -> dict[str, float]:
+    def test(round: int, weights: Weights, data: Any = data) -> Figures:
         with seeded(settings.seed):
-            totals = evaluation.evaluate(checked(), weights, data, settings.batch_size)
-        return evaluation.means(totals)
+            scorers = scorers_of(task, run.site)
+            figures = means(evaluate(checked(), weights, data, settings.batch_size, scorers))
+            return figures | (scorers.figures() if scorers and len(data) else {})
 
+    # metrics() may be slow, so round 1 waits for it only to check `best`.
+    wanted = settings.best or task.scorers
+    if wanted and (first := next(chunks_of(data, settings.batch_size), None)):
+        _try_figures(run, lambda: test(0, run.model.loaded(), Subset(*first)))
     return Evaluation(test, task.validation_data is not None)
 
 
-def _totals(scores: wire.Scores) -> evaluation.Totals:
-    return {
-        printable(name, 64): (total.sum, total.count)
-        for name, total in scores.totals.items()
-        if math.isfinite(total.sum) and 0 < total.count < math.inf
-    }
+def _try_figures(run: Run, sample: Callable[[], Figures]) -> None:
+    """Before round 1, refuse what cannot be scored and a slip in `best`, from one batch."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # One batch may lack a class.
+            names = [name for name, value in sample().items() if not isinstance(value, list)]
+    except UnfitError:
+        raise
+    except Exception:  # The first evaluation shows the fault, and checks `best` again.
+        return
+    names += [FROM_DEVICES + name for name in names if run.task.validation_data]
+    best = (run.settings.best or "").lstrip("-")
+    # One batch need not show every figure, so only a near miss is certain to be a slip.
+    if best and names and (not run.task.metrics or difflib.get_close_matches(best.lower(), names)):
+        check_criterion(best, names)

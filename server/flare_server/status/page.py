@@ -15,11 +15,12 @@ from flare_common.storage.files import replacing
 from flare_server.status.headlines import STATE_TONES, headlines, notices
 from flare_server.status.history import History
 from flare_server.status.reading import RunReader, Status
+from flare_server.status.tables import tables_in
 
 log = logging.getLogger(__name__)
 
 REPORT = "report.html"
-SCRIPTS = ("format.js", "chart.js", "devices.js", "page.js")
+SCRIPTS = ("format.js", "chart.js", "devices.js", "tables.js", "page.js")
 
 View = dict[str, Any]
 
@@ -42,6 +43,7 @@ def view_of(status: Status, history: History) -> View:
         "headlines": headlines(status),
         "notices": notices(status),
         "curves": curves,
+        "tables": [*tables_in(history.last_evaluated)],
     }
 
 

@@ -1,14 +1,8 @@
 """A run's status, put together from its journal and its metrics."""
 
-import os
-import shutil
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypedDict
 
 from flare_common.console.units import parse_duration
@@ -18,7 +12,7 @@ from flare_server.status.history import PARTIAL, History, partial_metrics
 from flare_server.status.liveness import is_live
 from flare_server.status.trend import Trend, leading_metric, learnt_nothing, trend
 from flare_server.storage.facts import Facts
-from flare_server.storage.journal import Journal, journal_path
+from flare_server.storage.journal import journal_path, reading_journal
 
 FORMAT = 1
 DENSE_BYTES_PER_WEIGHT = 4
@@ -115,7 +109,7 @@ class RunReader:
             raise FlareError(f"{self.folder} holds no run. Name the folder that --run was given.")
         # Asked first: a server that ends after this has written its last state by then.
         live = is_live(self.folder)
-        with _opened(journal_path(self.folder)) as journal:
+        with reading_journal(journal_path(self.folder)) as journal:
             facts, records = journal.facts, journal.devices()
         if not facts.settings:
             raise TransientError(f"The run in {self.folder} has not begun. See its server's log.")
@@ -175,18 +169,6 @@ class RunReader:
             device_states=dict(Counter(device["state"] for device in devices)),
             devices=devices,
         )
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Journal]:
-    with ExitStack() as stack:
-        # To read a journal that was closed cleanly, SQLite makes files beside it. If those
-        # belonged to another user, the next server could not write them.
-        owner = sys.platform == "win32" or path.stat().st_uid == os.geteuid()
-        ours = owner and os.access(path.parent, os.W_OK)
-        if not ours and not Path(f"{path}-wal").exists():
-            path = Path(shutil.copy(path, stack.enter_context(TemporaryDirectory())))
-        yield stack.enter_context(closing(Journal(path, read_only=True)))
 
 
 def _learning(history: History, facts: Facts) -> Learning:

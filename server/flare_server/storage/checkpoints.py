@@ -10,11 +10,11 @@ from torch import Tensor
 
 from flare_common import codec
 from flare_common.algorithms.base import WeightedUpdate
-from flare_common.errors import FlareError
+from flare_common.errors import DamagedFileError, FlareError
 from flare_common.model.entries import Entries
 from flare_common.model.weights import Weights
 from flare_common.storage.files import set_aside
-from flare_common.storage.tensor_file import DamagedFileError, TensorFile, write_tensors
+from flare_common.storage.tensor_file import TensorFile, write_tensors
 from flare_server.aggregation.global_model import GlobalModel
 from flare_server.storage.journal import Journal
 
@@ -52,7 +52,7 @@ class Checkpoints:
     def begin(self) -> None:
         for round in filter(None, self.rounds()):  # The journal is a backup from before round 1.
             set_aside(self._path(round))
-        write_tensors(self._origin, self._model.weights.origin, {})
+        write_tensors(self._origin, self._first_buffers(), {})
         self.save()
 
     def save(self) -> None:
@@ -91,12 +91,16 @@ class Checkpoints:
             if start is None or round > start:
                 set_aside(self._path(round))
         if rebuilt:
-            write_tensors(self._origin, self._model.weights.origin, {})
+            write_tensors(self._origin, self._first_buffers(), {})
         if failures or start is None:
             self.save()
 
+    def _first_buffers(self) -> dict[str, Tensor]:
+        weights = self._model.weights
+        return {spec.name: weights.origin[spec.name] for spec in weights.layout.travelling}
+
     def _restore_origin(self, first_model: Callable[[], Weights]) -> list[str]:
-        tensors = self._model.weights.origin
+        tensors = self._first_buffers()
         try:
             file = TensorFile(self._origin)
             for name, tensor in tensors.items():

@@ -14,10 +14,18 @@ class Facts:
     task_version: str = ""
     task_digest: str = ""
     """Of the task's file, which may change in mid-run."""
+    task_source: str = ""
+    """The task's file or installed name, and below it --data, for exporting."""
+    data: str = ""
     layout: str = ""
     """The model's tensors, as a brief in hex."""
     origin: str = ""
     """The digests of the first model's blocks, in hex."""
+    base: str = ""
+    """The fingerprint of the frozen tensors."""
+    ranked_by: list[str] = field(default_factory=list)
+    out_of_patience: bool = False
+    """It has ended before `rounds`, and stays so while `best` and `patience` do."""
     trained_weights: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
     changed: dict[str, Any] = field(default_factory=dict)

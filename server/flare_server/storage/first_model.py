@@ -1,26 +1,33 @@
 """The model that a run begins with."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_model
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from flare_common.errors import FlareError
+from flare_common.errors import DamagedFileError, FlareError
+from flare_server.storage.base_model import Base
+from flare_server.storage.model_file import Checksums, ModelFile, checksums_of
 
 
-def load_init(model: nn.Module, path: Path) -> None:
+def load_init(model: nn.Module, path: Path) -> set[str]:
+    """Returns the names of the untrained tensors that the file has changed."""
+    before = _untrained(model)
     try:
         path.open("rb").close()  # The loaders do not all say why they cannot.
         if path.suffix.lower() in (".pt", ".pth", ".bin"):
             model.load_state_dict(_state_dict_in(path))
         else:
-            load_model(model, path)
+            with ModelFile(path) as file:
+                load_kept(model, file)
     except OSError as error:
         raise FlareError(f"Cannot read --init {path}: {error.strerror or error}.") from error
-    except (SafetensorError, TypeError) as error:
+    except (DamagedFileError, SafetensorError, TypeError) as error:
         raise _unreadable(path) from error
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]
@@ -28,6 +35,46 @@ def load_init(model: nn.Module, path: Path) -> None:
     for name, parameter in model.named_parameters():
         if not parameter.isfinite().all():
             raise FlareError(f"--init {path} holds NaN or infinity in '{name}'.")
+    return {name for name, checksum in _untrained(model).items() if before.get(name) != checksum}
+
+
+def load_kept(model: nn.Module, file: ModelFile) -> None:
+    """Load a safetensors file, checked. Raises RuntimeError if it does not fit `model`."""
+    if file.checksums:
+        file.check()
+    if not file.base:
+        load_model(model, file.path)
+        return
+    state = model.state_dict()
+    given = file.tensors.keys() | file.base.keys()
+    if unknown := given - state.keys():
+        raise RuntimeError(f"The model has no '{min(unknown)}'.")
+    tied = {state[name].data_ptr() for name in given}
+    if absent := [name for name in state.keys() - given if state[name].data_ptr() not in tied]:
+        raise RuntimeError(f"The file has no '{min(absent)}'.")
+    made = checksums_of({name: state[name] for name in file.base})
+    lacking = {name: checksum for name, checksum in file.base.items() if made[name] != checksum}
+
+    def load_base(holder: ModelFile | None) -> None:
+        if holder:
+            holder.check()
+            _load_some(model, holder.path, lacking)
+
+    Base(file.path.resolve().parents[1]).use(lacking, load_base)
+    _load_some(model, file.path, file.tensors)
+
+
+def _load_some(model: nn.Module, path: Path, names: Iterable[str]) -> None:
+    with safe_open(path, "pt") as file:
+        model.load_state_dict({name: file.get_tensor(name) for name in names}, strict=False)
+
+
+def _untrained(model: nn.Module) -> Checksums:
+    held = (*model.named_parameters(), *model.named_buffers())
+    dense = {name: t for name, t in held if t.layout == torch.strided and not is_lazy(t)}
+    return checksums_of(
+        {name: tensor for name, tensor in dense.items() if not tensor.requires_grad}
+    )
 
 
 def _state_dict_in(path: Path) -> Any:

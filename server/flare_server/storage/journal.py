@@ -1,13 +1,17 @@
 """The run's record in SQLite. Committing a round here is what makes it have happened."""
 
 import json
+import os
 import secrets
+import shutil
 import sqlite3
+import sys
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import fields
 from operator import attrgetter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, get_args
 
 from google.protobuf.message import DecodeError
@@ -267,3 +271,16 @@ class Journal:
                 f"{self._path} is damaged: {cause}. Restore the folder from a backup, or start "
                 "a new run with --init and a file from its models folder."
             ) from error
+
+
+@contextmanager
+def reading_journal(path: Path) -> Iterator[Journal]:
+    """Open it from outside its server, which may be running."""
+    with ExitStack() as stack:
+        # To read a journal that was closed cleanly, SQLite makes files beside it. If those
+        # belonged to another user, the next server could not write them.
+        owner = sys.platform == "win32" or path.stat().st_uid == os.geteuid()
+        ours = owner and os.access(path.parent, os.W_OK)
+        if not ours and not Path(f"{path}-wal").exists():
+            path = Path(shutil.copy(path, stack.enter_context(TemporaryDirectory())))
+        yield stack.enter_context(closing(Journal(path, read_only=True)))

@@ -1,84 +1,157 @@
 """The models that a run folder keeps: the best, the latest, and a few from earlier."""
 
 import json
-import shutil
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
-
-from flare_common.errors import FlareError
-from flare_common.storage.files import replacing
+from flare_common.errors import DamagedFileError
+from flare_common.storage.files import set_aside
+from flare_server.storage.base_model import PUBLISHED, Base, MissingBaseError
+from flare_server.storage.journal import Journal
+from flare_server.storage.model_file import ModelFile, write_model, write_whole
+from flare_server.storage.ranking import Ranking, Scored, broken
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 MOST_KEPT = 6
 
 
 class KeptModels:
-    def __init__(self, run: Path) -> None:
-        self._run = run
+    """Each leaves the frozen tensors to the base. The server sets aside any that is damaged."""
+
+    def __init__(self, run: Path, criteria: Sequence[str] = ()) -> None:
+        self.base = Base(run)
+        self.published = run / PUBLISHED
+        self._criteria = criteria
+        self._sound: dict[int, tuple[tuple[int, ...], Scored]] = {}
+        """Those written or read whole here, and how their files then stood."""
 
     def path(self, round: int) -> Path:
-        return self._run / "models" / f"round-{round}.safetensors"
+        return self.base.path.with_name(f"round-{round}.safetensors")
 
     def rounds(self) -> list[int]:
         paths = self.path(0).parent.glob("round-*.safetensors")
         return sorted(int(n) for p in paths if (n := p.stem.removeprefix("round-")).isdecimal())
 
-    def best(self) -> int | None:
-        """By accuracy, or else by loss. Among equals, the latest."""
-        return max(self.rounds(), key=lambda round: (self._merit(round), round), default=None)
+    def keep(self, round: int, tensors: "Mapping[str, Tensor]", metadata: dict[str, str]) -> None:
+        own = {name: tensor for name, tensor in tensors.items() if name not in self.base.tensors}
+        self.base.write()
+        metadata = metadata | {"round": str(round), "ranked_by": json.dumps(self._criteria)}
+        write_model(self.path(round), own, metadata, self.base.checksums)
+        self._sound[round] = self._stamp(round), scored_in(metadata, round)
+        if len(self.rounds()) > MOST_KEPT:
+            self._thin()
 
-    def newest(self, names: Sequence[str]) -> "tuple[int, dict[str, Tensor]] | None":
-        """Some tensors of the newest model that can be read, and its round."""
+    def ranking(self) -> Ranking:
+        return Ranking(self._scored(), self._criteria)
+
+    def newest(self, buffers: "Mapping[str, Tensor]") -> "tuple[int, dict[str, Tensor]] | None":
+        """The newest sound model's round, and its values of these tensors."""
         for round in reversed(self.rounds()):
-            with suppress(SafetensorError), safe_open(self.path(round), "pt") as file:
-                return round, {name: file.get_tensor(name) for name in names}
-            self.path(round).replace(self.path(round).with_suffix(".damaged"))
+            if self._check(round, again=True):
+                read = {name: tensor.cpu().clone() for name, tensor in buffers.items()}
+                with ModelFile(self.path(round)) as file:
+                    for name, tensor in read.items():
+                        file.read_into(name, tensor)
+                return round, read
         return None
 
-    def thin(self) -> None:
+    def publish(self, *, best: bool = False) -> Scored | None:
+        """Write the latest sound model whole, or the best. If none ranks, the last good one."""
+        while rounds := self.rounds():
+            if best:
+                good = [scored.round for scored in self._scored() if not broken(scored)]
+                rounds = [first.round] if (first := self.ranking().best) else good or self.rounds()
+            try:
+                return self._publish(rounds[-1]) if rounds else None
+            except DamagedFileError as error:
+                _set_aside(self.path(rounds[-1]), error)
+        return None
+
+    def set_aside_strays(self, journal: Journal, spared: Path | None = None) -> None:
+        """Those of another run, or of rounds that a restored journal does not have."""
+        for path in (*map(self.path, self.rounds()), self.published):
+            if not path.is_file() or (spared and path.resolve() == spared.resolve()):
+                continue
+            try:
+                with ModelFile(path) as file:
+                    stray = not belongs(file.metadata, journal)
+            except DamagedFileError as error:
+                _set_aside(path, error)
+                continue
+            if stray:
+                self.base.write(anew=path == self.published)  # That may hold its only copy.
+                set_aside(path)
+        self.base.write()
+
+    def _publish(self, round: int) -> Scored:
+        with ModelFile(self.path(round)) as model:
+            write = partial(write_whole, self.published, model)
+            try:
+                self.base.use(model.base, write)
+            except MissingBaseError:
+                self.base.write(anew=True)
+                self.base.use(model.base, write)
+        if model.base:
+            self.base.published()
+        return scored_in(model.metadata, round)
+
+    def _thin(self) -> None:
         """Drop models so that the gaps between those left grow with their age."""
+        best = self.ranking().best
         while len(rounds := self.rounds()) > MOST_KEPT:
-            best = self.best()
             gaps = {
                 round: (after - before) / (rounds[-1] - round)
                 for before, round, after in zip([0, *rounds], rounds, rounds[1:], strict=False)
-                if round != best
+                if not (best and round == best.round)
             }
-            self.path(min(gaps, key=gaps.__getitem__)).unlink()
+            self.path(dropped := min(gaps, key=gaps.__getitem__)).unlink()
+            del self._sound[dropped]
 
-    def publish(self, choice: str) -> int:
-        return self.copy(choice, self._run / "model.safetensors")
+    def _scored(self) -> list[Scored]:
+        return [self._sound[round][1] for round in self.rounds() if self._check(round)]
 
-    def copy(self, choice: str, destination: Path) -> int:
-        """Copy the `best` model, the `latest` or one round's. Returns its round."""
-        rounds, choice = self.rounds(), choice.strip().lower()
-        if not rounds:
-            raise FlareError(
-                f"{self._run} holds no model. Check --run, or wait for the run's first evaluation."
-            )
-        named = {"latest": rounds[-1]} | {str(round): round for round in rounds}
-        if (chosen := self.best() if choice == "best" else named.get(choice)) is None:
-            raise FlareError(f"No model '{choice}' is kept. Choose from: best, {', '.join(named)}.")
-        if destination.is_dir():
-            raise FlareError(f"{destination} is a folder. Name the file to write.")
-        with replacing(destination) as draft:
-            shutil.copyfile(self.path(chosen), draft)
-        return chosen
+    def _check(self, round: int, *, again: bool = False) -> bool:
+        stamp = self._stamp(round)
+        if again or self._sound.get(round, (None,))[0] != stamp:
+            try:
+                with ModelFile(self.path(round)) as file:
+                    file.check()
+                    self._sound[round] = stamp, scored_in(file.metadata, round)
+            except DamagedFileError as error:
+                _set_aside(self.path(round), error)
+                return False
+        return True
 
-    def _merit(self, round: int) -> tuple[int, float]:
-        try:
-            with safe_open(self.path(round), "numpy") as file:
-                metrics: Mapping[str, float | None] = json.loads(file.metadata()["metrics"])
-        except (SafetensorError, FileNotFoundError):
-            return (-2, 0)
-        if metrics.get("loss", 0) is None:
-            return (-1, 0)
-        if (accuracy := metrics.get("accuracy")) is not None:
-            return (2, accuracy)
-        return (0, 0) if (loss := metrics.get("loss")) is None else (1, -loss)
+    def _stamp(self, round: int) -> tuple[int, ...]:
+        stat = self.path(round).stat()
+        return stat.st_ino, stat.st_size, stat.st_ctime_ns
+
+
+def scored_in(metadata: Mapping[str, str], round: int) -> Scored:
+    with suppress(ValueError):  # A file with no checksums may be garbled here too.
+        return Scored(round, *(json.loads(metadata.get(k, "{}")) for k in ("metrics", "coverage")))
+    return Scored(round, {}, {})
+
+
+def belongs(metadata: Mapping[str, str], journal: Journal) -> bool:
+    """Whether a model is of the journal's run, and of no round that a backup has taken back."""
+    round = metadata.get("round", "")
+    if metadata.get("run") != journal.facts.run or not round.isdecimal():
+        return False
+    recorded = journal.round(int(round))
+    if recorded and recorded.digest and metadata.get("digest", recorded.digest) != recorded.digest:
+        return False
+    return int(round) <= journal.last_round()
+
+
+def _set_aside(path: Path, damage: DamagedFileError) -> None:
+    log.warning("%s", damage)
+    set_aside(path)

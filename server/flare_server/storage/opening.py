@@ -10,7 +10,7 @@ from pathlib import Path
 
 from flare_common.algorithms import find_algorithm
 from flare_common.errors import FlareError
-from flare_common.model.layout import Layout
+from flare_common.model.layout import Layout, Role
 from flare_common.model.weights import Weights
 from flare_common.protocol.brief import layout_in, read_digests, write_brief
 from flare_common.protocol.wire import round_pb2 as wire
@@ -20,12 +20,14 @@ from flare_common.storage.files import owning, sweep
 from flare_common.storage.mounts import reading_data, require_data
 from flare_common.task import Task
 from flare_server.aggregation.global_model import GlobalModel
+from flare_server.storage.base_model import Base
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.facts import Facts
 from flare_server.storage.first_model import load_init
 from flare_server.storage.journal import Journal, journal_path
 from flare_server.storage.kept_models import KeptModels
 from flare_server.storage.metrics_file import MetricsFile
+from flare_server.storage.ranking import criteria_of
 from flare_server.storage.roster import Roster
 from flare_server.storage.run import Run
 
@@ -49,7 +51,8 @@ def open_run(
     algorithm, state = find_algorithm(settings.algorithm), journal_path(folder).parent
     require_data(data)
     with owning(state, wait), closing(Journal(journal_path(folder), durable=durable)) as journal:
-        done, facts, kept = journal.last_round(), journal.facts, KeptModels(folder)
+        done, facts = journal.last_round(), journal.facts
+        kept = KeptModels(folder, criteria := criteria_of(task, settings.best))
         lines = MetricsFile(folder).path
         if done:  # Refused before any time goes into the model.
             settings = _fitting_the_past(facts, done, task, settings)
@@ -60,7 +63,9 @@ def open_run(
         site = Site(data, state=state / "task", options=settings.task, processor=settings.processor)
         site.state.mkdir(exist_ok=True)
         sweep(kept.path(0).parent)
-        weights = _first_model(task, site, settings.seed, None if done else settings.init)
+        weights = _first_model(
+            task, site, settings.seed, None if done else settings.init, kept.base
+        )
         layout = weights.layout
         settings = settings.for_model(layout.size, len(layout.trained))
         if algorithm.compressor(layout, settings).limit > MAX_PAYLOAD:
@@ -74,11 +79,16 @@ def open_run(
             first_model = partial(_first_model, task, site, settings.seed, init)
             with journal.explaining():
                 _check_layout(facts, layout)
+            kept.base.restore(facts.base, state / "origin.safetensors")
             checkpoints.restore(journal, first_model)
+            kept.set_aside_strays(journal)
             _resume(facts, checkpoints, kept, model, settings)
         else:
             checkpoints.begin()
             _begin(facts, model, task, settings)
+            kept.set_aside_strays(journal, spared=settings.init)
+        facts.base, facts.ranked_by = kept.base.fingerprint, criteria
+        facts.task_source, facts.data = task.source, str(data.resolve()) if data else ""
         with journal.explaining():
             run_id, origin = bytes.fromhex(facts.run), bytes.fromhex(facts.origin)
             digests = read_digests(origin, layout)
@@ -100,12 +110,17 @@ def open_run(
         yield run
 
 
-def _first_model(task: Task, site: Site, seed: int, init: Path | None) -> Weights:
+def _first_model(
+    task: Task, site: Site, seed: int, init: Path | None, base: Base | None = None
+) -> Weights:
     with reading_data(site.data):
         module = task.seeded_model(site, seed)
-    if init:
-        load_init(module, init)
-    return task.weights_of(module, site)
+    changed = load_init(module, init) if init else set()
+    weights = task.weights_of(module, site)
+    if base:
+        frozen = {spec.name: weights.tensor(spec) for spec in weights.layout.having(Role.FROZEN)}
+        base.hold(frozen, replaceable=changed.isdisjoint(frozen))
+    return weights
 
 
 def _fitting_the_past(facts: Facts, done: int, task: Task, settings: Settings) -> Settings:
@@ -114,6 +129,11 @@ def _fitting_the_past(facts: Facts, done: int, task: Task, settings: Settings) -
     settings = settings.model_copy(update={"init": init and Path(init)})
     if change := _forbidden_change(facts, task, settings):
         raise FlareError(f"{change}. Change it back, or give the run a new folder.")
+    stopping = ("best", "patience")
+    facts.out_of_patience &= all(facts.settings.get(k) == getattr(settings, k) for k in stopping)
+    if facts.out_of_patience:
+        log.info("Patience has ended this run. To go on, raise it with --set patience=….")
+        return settings.model_copy(update={"rounds": done})
     if settings.rounds is not None and settings.rounds < done:
         raise FlareError(
             f"rounds cannot be {settings.rounds}: this run has done {done}. "
@@ -152,7 +172,7 @@ def _resume(
     facts: Facts, checkpoints: Checkpoints, kept: KeptModels, model: GlobalModel, settings: Settings
 ) -> None:
     layout = model.weights.layout
-    if newest := kept.newest([spec.name for spec in layout.travelling]):
+    if newest := kept.newest({spec.name: model.weights.tensor(spec) for spec in layout.travelling}):
         model.buffers_round, model.buffers = newest
     log.info("Resuming after round %d.", model.replica.round)
     was, now = (s.model_dump(mode="json") for s in (model.aggregator.settings, settings))

@@ -9,6 +9,7 @@ from statistics import median_low
 
 import numpy as np
 
+from flare_common.errors import FlareError
 from flare_common.model.layout import Layout
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
@@ -47,6 +48,8 @@ class Run:
     devices: Roster
     record: Record
     """The last round's."""
+    ending: str = ""
+    """What the operator should know of how it has ended."""
 
     @property
     def layout(self) -> Layout:
@@ -152,6 +155,25 @@ class Run:
         """Keep the present model or an earlier one, with the figures of its round's record."""
         round, record = earlier.round if earlier else self.round, record or {}
         figures = {key: json.dumps(record.get(key, {})) for key in ("metrics", "coverage")}
-        metadata = {"round": round, "run": self.brief.run.hex(), **figures}
-        self.model.loaded(earlier).export(self.kept.path(round), metadata)
-        self.kept.thin()
+        metadata = {"run": self.brief.run.hex(), **figures}
+        if recorded := self.journal.round(round):
+            metadata["digest"] = recorded.digest
+        self.kept.keep(round, self.model.loaded(earlier).exported(), metadata)
+
+    def publish(self) -> int:
+        """Write model.safetensors: the best model once `patience` has run, or else the latest."""
+        best = self.complete and self.settings.patience is not None
+        had_this_round = self.round in self.kept.rounds()
+        published = self.kept.publish(best=best)
+        if had_this_round and self.round not in self.kept.rounds():  # It proved to be damaged.
+            self.keep_model(self.record)
+            published = self.kept.publish(best=best)
+        if published is None:
+            raise FlareError(f"Every model kept in {self.folder} is damaged. Start the run again.")
+        if best and (ranking := self.kept.ranking()).best:
+            figure = published.describe(ranking.name)
+            self.ending = (
+                f"model.safetensors is the best model: round {published.round}'s, with {figure}."
+            )
+            log.info("%s", self.ending)
+        return published.round

@@ -138,7 +138,7 @@ def test_a_task_file_that_differs_is_recorded_for_the_device_and_on_resuming(rig
 
 def test_a_metric_that_is_undefined_does_not_make_the_untrained_model_the_best(rig):
     rig.task = replace(rig.task, metrics=lambda model, batch: {"accuracy": 1, "rare": math.nan})
-    assert rig.serve(rounds=2).until().run.kept.best() == 2
+    assert rig.serve(rounds=2).until().run.kept.ranking().best.round == 2
 
 
 def test_a_stop_leaves_the_newest_model_with_its_own_buffers(tmp_path):
@@ -250,8 +250,6 @@ def test_paths_that_cannot_be_written_are_named(rig):
     (rig.folder / "blocked" / "metrics.jsonl").mkdir(parents=True)
     with pytest.raises(TransientError, match=r"Cannot write .*metrics\.jsonl"):
         rig.serve("blocked")
-    with pytest.raises(FlareError, match="is a folder"):
-        rig.serve().run.kept.copy("latest", rig.folder)
 
 
 def test_an_event_costs_no_pass_over_the_fleet(rig, monkeypatch):

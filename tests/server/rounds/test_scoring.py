@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_model
 
 from flare_common.site import Site
+from flare_server.exporting.export import export
 from flare_server.rounds import scoring
 from flare_server.rounds.coordinator import Coordinator
 from rigs import tiny_task
@@ -43,7 +44,7 @@ def test_rounds_go_on_and_each_figure_reaches_its_own_line_and_model(rig, held):
     lines = rig.until().records()
     assert [line["round"] for line in lines if "metrics" in line] == [4, 8, 12]
     for round in (4, 8, 12):
-        rig.run.kept.copy(str(round), rig.folder / "exported")
+        export(rig.run.folder, rig.folder / "exported", str(round))
         load_model(model := tiny_task.model(Site()), rig.folder / "exported")
         bias = torch.tensor(lines[round - 1]["metrics"]["bias"])
         torch.testing.assert_close(bias, model[2].bias[0].detach())

@@ -187,7 +187,7 @@ def test_disk_use_is_bounded(rig):
     early = usage()
     rig.until(300)
     assert usage() < 1.1 * early
-    assert rig.run.kept.best() in rig.run.kept.rounds()
+    assert rig.run.kept.ranking().best.round in rig.run.kept.rounds()
     assert rig.run.kept.rounds()[-1] == 300
 
 

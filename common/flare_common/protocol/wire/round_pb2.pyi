@@ -221,7 +221,7 @@ class Buffers(_message.Message):
     def __init__(self, tensors: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Scores(_message.Message):
-    __slots__ = ("totals", "examples")
+    __slots__ = ("totals", "examples", "states")
     class Total(_message.Message):
         __slots__ = ("sum", "count")
         SUM_FIELD_NUMBER: _ClassVar[int]
@@ -238,9 +238,11 @@ class Scores(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Scores.Total, _Mapping]] = ...) -> None: ...
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     totals: _containers.MessageMap[str, Scores.Total]
     examples: int
-    def __init__(self, totals: _Optional[_Mapping[str, Scores.Total]] = ..., examples: _Optional[int] = ...) -> None: ...
+    states: bytes
+    def __init__(self, totals: _Optional[_Mapping[str, Scores.Total]] = ..., examples: _Optional[int] = ..., states: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("text", "diverged")

@@ -76,6 +76,7 @@ function show() {
   update(byId("notices"), notices.map((text) => html("p", { class: "notice" }, text)));
   if (runs.length > 1) showComparison();
   else showRun(runs[0]);
+  showTables(runs);
   if (!document.querySelector(".readout:not([hidden])")) showCharts(runs, axis);
 }
 

@@ -1,0 +1,1 @@
+"""Taking a model out of a run's folder, in a form that needs nothing of flare-fl."""

@@ -1,0 +1,58 @@
+"""Early stopping: ending a run whose figure has not improved for `patience` evaluations."""
+
+import logging
+
+from flare_common.learning.figures import FROM_DEVICES
+from flare_server.storage.metrics_file import MetricsFile, Record
+from flare_server.storage.ranking import Ranking, Scored, check_criterion
+from flare_server.storage.run import Run
+from flare_server.wording import count_of
+
+log = logging.getLogger(__name__)
+
+
+class Patience:
+    """Follows a run's evaluations, those before it was resumed among them."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._scored: dict[int, Scored] = {}
+        self._named_rightly = not (run.settings.best or run.settings.patience)
+        self._exhausted = False
+        if run.settings.patience:
+            for record in MetricsFile(run.folder).records():
+                if record["round"] <= run.round:  # A backup may have taken later ones back.
+                    self._add(record)
+            self._judge()
+
+    def note(self, record: Record) -> None:
+        """Take in an evaluated round. The first to show every figure also checks `best`."""
+        # A side that has failed or is away says nothing about its figures' names.
+        sides = {name.startswith(FROM_DEVICES) for name in record["metrics"]}
+        task = self._run.task
+        if not self._named_rightly and len(sides) > bool(task.test_data and task.validation_data):
+            check_criterion(self._run.settings.best, record["metrics"])
+            self._named_rightly = True
+        if self._run.settings.patience:
+            self._add(record)
+            self._judge()
+
+    def end_if_exhausted(self) -> None:
+        run = self._run
+        if not self._exhausted or run.complete:
+            return
+        evaluations = count_of(run.settings.patience or 0, "evaluation")
+        log.info("Round %d is the last: %s brought no better model.", run.round, evaluations)
+        run.journal.facts.out_of_patience = True
+        run.end()
+        run.save()
+
+    def _add(self, record: Record) -> None:
+        if record.get("metrics"):
+            round = record["round"]
+            self._scored[round] = Scored(round, record["metrics"], record.get("coverage", {}))
+
+    def _judge(self) -> None:
+        settings, scored = self._run.settings, [self._scored[r] for r in sorted(self._scored)]
+        ranking = Ranking(scored, self._run.journal.facts.ranked_by)
+        self._exhausted |= bool(settings.patience and ranking.since_a_gain >= settings.patience)
