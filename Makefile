@@ -27,7 +27,7 @@ testbed:
 	$(PYTHON) -u docker/testbed.py $(if $(FAULTS),--faults)
 
 test-examples: $(READY)
-	$(BIN)/uv pip install -q -p .venv -c constraints.txt -e '.[examples]'
+	$(BIN)/uv pip install -q -p .venv -c constraints.txt -e '.[examples]' --group notebook
 	$(BIN)/pytest -q -n 2 tests/examples
 
 # Against a real SuperLink, stock SuperNodes and Ray. Ray looks for a cloud around it, so these get
