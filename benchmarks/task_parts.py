@@ -73,7 +73,11 @@ def measure(parts, width, rounds):
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(rounds=rounds + 2, eval_every=1000)
         simulate(
-            task, Path(folder), settings, DEVICES, on_round=lambda _: ends.append(time.process_time())
+            task,
+            Path(folder),
+            settings,
+            DEVICES,
+            on_round=lambda _: ends.append(time.process_time()),
         )
     start, *later, _ = (1000 * (after - before) for before, after in pairwise(ends))
     return f"start {start:6.0f}, round {median(later) / DEVICES:7.2f}"

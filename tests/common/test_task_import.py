@@ -1,4 +1,5 @@
 import sys
+from importlib.machinery import PathFinder
 
 import pytest
 
@@ -18,9 +19,17 @@ def own_path(monkeypatch):
 def test_a_file_beside_the_task_wins_over_a_package_even_if_imported(name, tmp_path):
     before = sys.modules.get(name)
     (tmp_path / f"{name}.py").write_text("version = 'beside'")
-    (tmp_path / "mine.py").write_text(f"from {name} import version\n{BARE}")
+    (tmp_path / f"via_{name}.py").write_text(f"from {name} import version")
+    (tmp_path / "mine.py").write_text(f"from via_{name} import version\n{BARE}")
     assert load_task(str(tmp_path / "mine.py")).version == "beside"
     assert sys.modules[name] is before if before else sys.modules.pop(name)
+
+
+def test_a_file_that_the_task_does_not_import_hides_nothing(tmp_path):
+    (tmp_path / "mlxtend.py").write_text("")
+    (tmp_path / "plain.py").write_text(BARE)
+    load_task(str(tmp_path / "plain.py"))
+    assert not PathFinder.find_spec("mlxtend").origin.startswith(str(tmp_path))
 
 
 def test_a_task_named_like_the_library_that_it_uses_does_not_hide_that(tmp_path):
