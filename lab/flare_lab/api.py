@@ -75,14 +75,18 @@ def simulate(
         loaded.check_options(chosen.task)
         folder = _new_folder(loaded.name) if run is None else Path(run).expanduser()
         place = None if data is None else Path(data).expanduser()
-        shown = Progress(chosen.rounds, _meter(progress))
+        shown = Progress(chosen.rounds, meter := _meter(progress))
         with closing(shown), _interruptible() as stop:
             complete = simulation.simulate(
                 loaded, folder, chosen, fleet, place, presence=presence, stop=stop, on_round=shown
             )
         if stop.is_set() or not complete:
             raise KeyboardInterrupt(f"Stopped. To resume, call again with run={str(folder)!r}.")
-        for doubt in doubts(RunReader(folder).read()):
+        if (status := RunReader(folder).read())["notice"]:
+            last = status["round"]
+            meter.show(f"Ended at round {last}", status["notice"], last, last, keep=True)
+            meter.close()
+        for doubt in doubts(status):
             log.warning("%s", doubt)
         with ModelFile(folder / PUBLISHED) as published:
             round = published.metadata["round"]

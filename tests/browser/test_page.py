@@ -187,10 +187,12 @@ def test_odd_curves_are_drawn(browser, tmp_path, values):
 def test_a_confusion_matrix_and_figures_by_class(browser, tmp_path):
     large = [[90 * (r == c) + 7 * (r == 33 and c == 38) for c in range(40)] for r in range(40)]
     tables = {"confusion": [[1200, 30], [5, 64]], MARKUP: [0.5, None, 0.25], "many": large}
-    run = write_run(tmp_path, [record(1), record(2, metrics={"loss": 1}, tables=tables)])
+    evaluated = {"tables": tables, "coverage": {"devices": 2, "of": 3, "examples": 1299}}
+    run = write_run(tmp_path, [record(1), record(2, metrics={"loss": 1}, **evaluated)])
     page = open_page(browser, write_comparison([run]).as_uri())
     cells = page.get_by_role("table", name="confusion").get_by_role("cell")
     expect(cells).to_have_text(["1,200", "30", "5", "64"])
     expect(page.get_by_role("table", name="many").get_by_role("rowheader").last).to_have_text("38")
     expect(page.locator("#tables")).to_contain_text("16 most confused of 40 classes")
+    expect(page.locator("#tables")).to_contain_text("Only 2 of 3 devices")
     check_and_picture(page, "tables")

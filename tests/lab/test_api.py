@@ -99,7 +99,7 @@ def test_the_result_draws_its_curves_and_exports_the_model_that_patience_chose()
     assert result._repr_png_().startswith(b"\x89PNG")
     result.export("best.safetensors")
     torch.testing.assert_close(load_file("best.safetensors"), dict(result.model.state_dict()))
-    assert "round 1" in (result.folder / "report.html").read_text()
+    assert "is the best model: round 1's, with loss" in (result.folder / "report.html").read_text()
 
 
 def test_a_notebook_gets_one_bar_that_is_redrawn(monkeypatch):

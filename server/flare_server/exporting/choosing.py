@@ -13,7 +13,7 @@ from flare_server.storage.kept_models import KeptModels, belongs, scored_in
 from flare_server.storage.model_file import ModelFile
 from flare_server.storage.ranking import USUAL, Ranking, Scored
 
-ATTEMPTS = 3
+ATTEMPTS = 5
 
 
 @dataclass
@@ -38,7 +38,10 @@ class Choice:
 
     def _read(self, work: Callable[[ModelFile], None]) -> str:
         kept, wanted = KeptModels(self.run), self.wanted.strip().lower()
-        headers = {round: self._header(kept, round) for round in kept.rounds()}
+        headers = {}
+        for round in kept.rounds():
+            with suppress(FileNotFoundError):
+                headers[round] = self._header(kept, round)
         newest: dict[str, str] = next(filter(None, reversed(headers.values())), {})
         criteria = json.loads(newest.get("ranked_by", "[]"))
         # Exporting is the last resort of a run whose journal is lost, so it does without one.

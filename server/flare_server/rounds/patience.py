@@ -14,28 +14,27 @@ log = logging.getLogger(__name__)
 class Patience:
     """Follows a run's evaluations, those before it was resumed among them."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, both_sides: bool) -> None:
+        """With `both_sides`, the server and the devices each give figures."""
+        self._run, self._both_sides = run, both_sides
         self._scored: dict[int, Scored] = {}
         self._named_rightly = not (run.settings.best or run.settings.patience)
         self._exhausted = False
-        if run.settings.patience:
+        if not self._named_rightly:
             for record in MetricsFile(run.folder).records():
                 if record["round"] <= run.round:  # A backup may have taken later ones back.
                     self._add(record)
             self._judge()
 
     def note(self, record: Record) -> None:
-        """Take in an evaluated round. The first to show every figure also checks `best`."""
-        # A side that has failed or is away says nothing about its figures' names.
-        sides = {name.startswith(FROM_DEVICES) for name in record["metrics"]}
-        task = self._run.task
-        if not self._named_rightly and len(sides) > bool(task.test_data and task.validation_data):
-            check_criterion(self._run.settings.best, record["metrics"])
-            self._named_rightly = True
-        if self._run.settings.patience:
+        """Take in an evaluated round. Until `best` has been reported once, it may be a slip."""
+        if self._run.settings.patience or not self._named_rightly:
             self._add(record)
             self._judge()
+        # A side that has failed or is away says nothing about its figures' names.
+        sides = {name.startswith(FROM_DEVICES) for name in record["metrics"]}
+        if not self._named_rightly and len(sides) > self._both_sides:
+            check_criterion(self._run.settings.best, record["metrics"])
 
     def end_if_exhausted(self) -> None:
         run = self._run
@@ -55,4 +54,5 @@ class Patience:
     def _judge(self) -> None:
         settings, scored = self._run.settings, [self._scored[r] for r in sorted(self._scored)]
         ranking = Ranking(scored, self._run.journal.facts.ranked_by)
+        self._named_rightly |= bool(ranking.name)
         self._exhausted |= bool(settings.patience and ranking.since_a_gain >= settings.patience)

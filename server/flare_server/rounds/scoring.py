@@ -78,7 +78,7 @@ class Scorer:
         self._run = run
         self.on_server, self.on_devices = given or _evaluation_of_task(run)
         self.needs_devices = self.on_devices or bool(run.layout.travelling)
-        self.patience = Patience(run)
+        self.patience = Patience(run, self.on_devices and self.on_server is not None)
         self.pool = Pool(run, self.on_devices)
         self._said: set[str] = set()
         self.unfinished = 0

@@ -143,7 +143,7 @@ class RunReader:
             state=state,
             live=live,
             cause=facts.cause if state == "diverged" else "",
-            notice=facts.notice if live else "",
+            notice=facts.notice if live or state == "complete" else "",
             as_of=now,
             round=round,
             rounds=rounds,

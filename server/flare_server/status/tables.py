@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypedDict
 
+from flare_server.status.history import partial_metrics
 from flare_server.storage.metrics_file import Record
 
 MOST_SHOWN = 16
@@ -26,8 +27,14 @@ class Table(TypedDict):
 
 def tables_in(record: Record) -> Iterator[Table]:
     with suppress(TypeError, IndexError, AttributeError):  # The line may be damaged.
-        for name, values in record.get("tables", {}).items():
-            yield _table(name, record["round"], values if isinstance(values[0], list) else [values])
+        tables = record.get("tables", {})
+        partial = partial_metrics(record | {"metrics": record.get("metrics", {}) | tables})
+        for name, values in tables.items():
+            rows = values if isinstance(values[0], list) else [values]
+            table = _table(name, record["round"], rows)
+            if name in partial:
+                table["note"] += " Only {devices} of {of} devices.".format_map(record["coverage"])
+            yield table
 
 
 def _table(name: str, round: int, values: list[list[Any]]) -> Table:

@@ -76,9 +76,11 @@ class Base:
 
     def write(self, *, anew: bool = False) -> None:
         """See that a file holds it."""
+        if not self.tensors:
+            return
         held = [file.path for file in self._files() if _holds(file, self.checksums)]
         enough = self.path in held or (held and self._replaceable)
-        if self.tensors and (anew or not enough):
+        if anew or not enough:
             tensors = {name: tensor.detach().cpu() for name, tensor in self.tensors.items()}
             write_model(self.path, tensors, {}, {})
 

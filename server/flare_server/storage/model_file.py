@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 FORMAT = 2
 """Format 1 had no checksums, and every file held the whole model."""
 PIECE = 1 << 20
-SEAL = ("flare_format", "checksums", "base", "crc")
+SEAL = ("flare_format", "flare_checksums", "flare_base", "flare_crc")
 
 Checksums = dict[str, int]
 
@@ -43,6 +43,9 @@ class ModelFile:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._file.close()
 
     def pieces(self, name: str) -> Iterator[bytes]:
@@ -85,13 +88,14 @@ class ModelFile:
         self.checksums: Checksums = {}
         self.base: Checksums = {}
         """Of the frozen tensors, which this file leaves to another."""
-        if not stored.keys() & {"flare_format", "checksums"}:
+        if not stored.keys() & {*SEAL}:
             return
-        if stored.pop("crc", None) != _crc_of(stored):
+        if stored.pop("flare_crc", None) != _crc_of(stored):
             raise DamagedFileError(self.path, "its header fails its checksum")
         if int(stored["flare_format"]) > FORMAT:
             raise FlareError(f"{self.path} was written by a later flare-fl. Upgrade to open it.")
-        self.checksums, self.base = json.loads(stored["checksums"]), json.loads(stored["base"])
+        self.checksums = json.loads(stored["flare_checksums"])
+        self.base = json.loads(stored["flare_base"])
         if self.checksums.keys() != self.tensors.keys():
             raise DamagedFileError(self.path, "its tensors are not those that were written")
 
@@ -124,6 +128,8 @@ def write_whole(path: Path, model: ModelFile, base: ModelFile | None) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             file.writelines(sources[name].pieces(name))
+        if base:
+            base.close()  # It may be the file at `path`, and Windows replaces no open file.
 
 
 def checksums_of(tensors: "Mapping[str, Tensor]") -> Checksums:
@@ -139,9 +145,9 @@ def _size(entry: Mapping[str, Any]) -> int:
 
 def _sealed(metadata: Mapping[str, str], checksums: Checksums, base: Checksums) -> dict[str, str]:
     sealed = {**metadata, "flare_format": str(FORMAT)}
-    for key, value in (("checksums", checksums), ("base", base)):
+    for key, value in (("flare_checksums", checksums), ("flare_base", base)):
         sealed[key] = json.dumps(value, separators=(",", ":"), sort_keys=True)
-    return sealed | {"crc": _crc_of(sealed)}
+    return sealed | {"flare_crc": _crc_of(sealed)}
 
 
 def _crc_of(metadata: Mapping[str, str]) -> str:
