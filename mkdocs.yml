@@ -27,6 +27,7 @@ nav:
   - Guides:
       - guides/your-model.md
       - guides/simulation.md
+      - guides/metrics.md
       - guides/examples.md
       - guides/deployment.md
       - guides/devices.md
