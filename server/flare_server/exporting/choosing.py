@@ -64,8 +64,9 @@ class Choice:
             if not ranking.best:
                 raise FlareError(_cannot_rank([*scored.values()], criteria))
             named["best"] = ranking.best.round
-        if (round := named.get(wanted)) is None:
+        if wanted not in named:
             raise FlareError(f"No model '{wanted}' is kept. Choose from: best, {', '.join(named)}.")
+        round = named[wanted]
         try:
             _from_either(kept, round, headers[round], work)
         except DamagedFileError as error:

@@ -151,7 +151,7 @@ class Scorer:
                 f"'{name.removesuffix(BATCH_MEAN)}' depends on how the examples are batched, so it "
                 f"is not the whole set's figure, and is reported as '{name}'. {remedy}"
             )
-        if not math.isfinite(value) and not name.endswith("loss"):
+        elif not math.isfinite(value) and not name.endswith("loss"):
             self._say(f"'{name}' is undefined for some batch or device, so it is null. {remedy}")
         return value if math.isfinite(value) else None
 
