@@ -17,9 +17,10 @@ from pathlib import Path
 from flwr.app import ArrayRecord
 from flwr.serverapp import ServerApp
 
-from flare_client.client_app import app as client
+from flare_client.client_app import app
 
 server = ServerApp()
+client = app
 
 
 @server.main()
