@@ -51,9 +51,10 @@ class Rig(ExitStack):
         self.invite = folder / "invite"
         self.invite.write_text(self.fleet.invite(None))
 
-    def start(self, timing=TIMING, secure=True, **relay):
+    def start(self, timing=TIMING, secure=True, label=None, **relay):
         self.timing = timing
-        self.gateway = Gateway("127.0.0.1:0", self.fleet if secure else None, timing=timing)
+        fleet = self.fleet if secure else None
+        self.gateway = Gateway("127.0.0.1:0", fleet, label=label, timing=timing)
         self.events = Events(self.enter_context(self.gateway))
         self.relay = self.enter_context(Relay(self.gateway.port, **relay))
         return self.events

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from flare_common.console.command import importing, new_command, run_command, stop_on_signals
+from flare_common.console.command import new_command, run_command, stop_on_signals
 
 app = new_command()
 
@@ -22,6 +22,10 @@ def join(
     invite: Annotated[Path | None, Option(help="An invite file, needed once.")] = None,
     task: Annotated[
         str | None, Option(help="A task file or name. Default: the one the server names.")
+    ] = None,
+    trust: Annotated[
+        list[Path] | None,
+        Option(metavar="KEY.pub", help="Run tasks that this key has signed. Repeatable."),
     ] = None,
     app: Annotated[
         str | None, Option(metavar="MODULE:ATTR", help="A Flower ClientApp, in place of a task.")
@@ -62,15 +66,17 @@ def join(
     earlier = context.parent.params if context.parent else {}  # Flags typed before "check".
     if earlier.get("config") and not config:
         config = Path(earlier["config"])
-    flags = [given | {"config": None} for given in (earlier, context.params)]
+    flags = [
+        given | {"config": None, "trust": given.get("trust") or None}
+        for given in (earlier, context.params)
+    ]
     options = combine(Options, read_toml(config), *flags)
     if context.info_name == "check":
         from flare_client.check.checklist import check_device
 
         raise typer.Exit(check_device(options))
     stop = stop_on_signals()
-    with importing():
-        from flare_client.main import run_device
+    from flare_client.main import run_device
 
     run_device(options, stop)
 

@@ -1,8 +1,10 @@
 """What a device's owner decides."""
 
+import socket
 from pathlib import Path
 from typing import Annotated
 
+import platformdirs
 from pydantic import BeforeValidator, Field
 
 from flare_common.console.command import MOST_THREADS
@@ -19,6 +21,10 @@ def _partition(text: object) -> tuple[int, int]:
     return int(index), int(count)
 
 
+def _one_or_more(given: object) -> object:
+    return [given] if isinstance(given, str | Path) else given
+
+
 class Options(Frozen):
     """docs/reference/settings.md describes each."""
 
@@ -26,6 +32,7 @@ class Options(Frozen):
     proxy: str | None = Field(None, repr=False)
     invite: Path | None = None
     task: str | None = None
+    trust: Annotated[tuple[Path, ...], BeforeValidator(_one_or_more)] = ()
     app: str | None = None
     node_config: str | None = None
     data: Path | None = None
@@ -40,3 +47,14 @@ class Options(Frozen):
     save_every: Duration = 600.0
     allowance: Size | None = None
     only_if: str | None = None
+
+    @property
+    def device_name(self) -> str:
+        index, count = self.partition
+        return self.name or socket.gethostname() + (f"-{index}" if count > 1 else "")
+
+    @property
+    def state_folder(self) -> Path:
+        index, count = self.partition
+        default = "device" if count == 1 else f"device-{index}"
+        return self.state or platformdirs.user_data_path("flare-fl") / default

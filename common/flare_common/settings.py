@@ -73,6 +73,7 @@ class Settings(TrainingSettings):
 
     rounds: int | None = Field(None, ge=1)
     init: Path | None = None
+    label: str | None = None
     min_devices: int = Field(1, ge=1)
     min_updates: int = Field(1, ge=1)
     sample: float = Field(1.0, gt=0, le=1)

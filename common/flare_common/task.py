@@ -6,11 +6,11 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -24,6 +24,9 @@ from flare_common.model.torch_internals import PlainSGD, without_compile_wrapper
 from flare_common.model.weights import Weights, find_processor
 from flare_common.site import Site
 from flare_common.task_import import import_file
+
+if TYPE_CHECKING:
+    from flare_common.packs.archive import Pack
 
 ENTRY_POINTS = "flare.tasks"
 REQUIRED = ("model", "train_data")
@@ -76,6 +79,8 @@ class Task:
     """What `load_task` finds it by: its file or its installed name. Empty if made in Python."""
     digest: str = ""
     """Of the task's file, if it has one."""
+    pack: "Pack | None" = None
+    """What it was unpacked from, which the server offers to devices."""
     scores_a_copy: bool = False
     """Evaluation changes the model, as the check before round 1 has found."""
 
@@ -114,6 +119,11 @@ class Task:
 
 def load_task(name_or_file: str) -> Task:
     path = Path(name_or_file)
+    if path.suffix.lower() == ".flare":
+        from flare_common.packs.opening import open_pack  # Only a pack pays for these imports.
+
+        pack, file = open_pack(path)
+        return replace(load_task(str(file)), pack=pack, source=str(path.resolve()))
     if path.suffix.lower() != ".py":
         return installed_task(name_or_file)
     if not path.is_file():

@@ -1,8 +1,10 @@
 """The flare-server command."""
 
 import json
+import time
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -10,6 +12,9 @@ from typer import Argument, Option
 from flare_common.console.command import importing, new_command, run_command, stop_on_signals
 from flare_common.errors import FlareError, printable
 from flare_server import flags
+
+if TYPE_CHECKING:
+    from flare_server.fleet.register import Fleet
 
 app = new_command("Train one model across a fleet of devices.")
 
@@ -29,6 +34,7 @@ def run_server(
         Option(metavar="HOST:PORT", help="Default: port 9092, on loopback only if --insecure."),
     ] = None,
     data: flags.Data = None,
+    label: Annotated[str | None, Option(help="Take only the devices with this label.")] = None,
     min_devices: Annotated[int | None, Option(help="The first round waits for these.")] = None,
     every: Annotated[
         str | None, Option(metavar="DURATION", help="Time between rounds, such as 30m.")
@@ -95,6 +101,9 @@ def invite(
     expires: Annotated[
         str | None, Option(metavar="DURATION", help="Such as 2d. Default: never.")
     ] = None,
+    labels: Annotated[
+        list[str] | None, Option("--label", help="A label for its devices. Repeatable.")
+    ] = None,
 ) -> None:
     """Print an invite, which lets devices into the fleet."""
     from flare_common.console.units import parse_duration
@@ -104,7 +113,7 @@ def invite(
         seconds = None if expires is None else parse_duration(expires)
     except ValueError as error:
         raise FlareError(f"--expires cannot be {expires!r}: {error}.") from error
-    print(Fleet(fleet).invite(devices or None, seconds))
+    print(Fleet(fleet).invite(devices or None, seconds, labels or ()))
 
 
 @app.command()
@@ -113,12 +122,67 @@ def revoke(
     fleet: FleetFolder = None,
 ) -> None:
     """Shut a device out of the fleet, even while it is connected."""
-    from flare_server.fleet.register import Fleet, usual_folder
-
-    if (members := Fleet.existing(fleet)) is None:
-        raise FlareError(f"There is no fleet in {fleet or usual_folder()}. Check --fleet.")
-    revoked = members.revoke(device)
+    revoked = _existing(fleet).revoke(device)
     print(f"Revoked {printable(revoked.name)}." if revoked else "Withdrew the invite.")
+
+
+@app.command("devices")
+def list_devices(
+    fleet: FleetFolder = None,
+    as_json: Annotated[bool, Option("--json", help="Print them as JSON.")] = False,
+) -> None:
+    """List the fleet, with each device's labels, versions and last contact."""
+    from flare_server.fleet.listing import as_text
+
+    members = _existing(fleet).devices()
+    print(json.dumps([*map(asdict, members)]) if as_json else as_text(members, time.time()))
+
+
+@app.command("label")
+def label_device(
+    device: Annotated[str, Argument(help="A device's name or identity.")],
+    labels: Annotated[list[str] | None, Argument(help="With none, it loses them all.")] = None,
+    fleet: FleetFolder = None,
+) -> None:
+    """Give an enrolled device these labels, in place of those it has."""
+    member = _existing(fleet).relabel(device, labels or ())
+    print(f"The labels of {printable(member.name)}: {', '.join(member.labels) or 'none'}.")
+
+
+@app.command()
+def keygen(file: Annotated[Path, Argument(help="For the private key.")]) -> None:
+    """Make a key that signs tasks. Devices get FILE.pub, and the server needs neither."""
+    from flare_common.packs.keys import fingerprint, read_public_key, write_new_key
+
+    public = write_new_key(file)
+    print(
+        f"Wrote the key {fingerprint(read_public_key(public))}. Keep {file} secret and backed up, "
+        f"and start devices with --trust {public}."
+    )
+
+
+@app.command()
+def pack(
+    task: Annotated[Path, Argument(help="A task file.")],
+    key: Annotated[Path, Option(metavar="FILE", help="The private key from keygen.")],
+    output: Annotated[Path, Option(metavar="TASK.flare", help="The pack to write.")],
+    include: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="A file or folder beside it that it reads. Repeatable."),
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        Option(metavar="PACKAGE", help="One it needs, such as 'peft>=0.17'. Repeatable."),
+    ] = None,
+    serial: Annotated[
+        int | None, Option(help="Must rise from pack to pack. Default: milliseconds since 1970.")
+    ] = None,
+) -> None:
+    """Sign a task and the files that it imports, for devices that trust the key."""
+    from flare_common.packs.packing import describe, pack_task
+
+    serial = time.time_ns() // 1_000_000 if serial is None else serial
+    print(describe(pack_task(task, key, output, serial, include or (), require or ()), output))
 
 
 @app.command()
@@ -139,6 +203,14 @@ def export(
 
     chosen = export(folder, output, round, format, task, data)
     print(f"Wrote the model of {chosen} to {output}, in {format.strip().lower()} format.")
+
+
+def _existing(folder: Path | None) -> "Fleet":
+    from flare_server.fleet.register import Fleet, usual_folder
+
+    if (fleet := Fleet.existing(folder)) is None:
+        raise FlareError(f"There is no fleet in {folder or usual_folder()}. Check --fleet.")
+    return fleet
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from flare_common.settings import Settings
     from flare_common.task import Task
 
-TaskName = Annotated[str, Option("--task", help="A task file, or an installed task's name.")]
+TaskName = Annotated[str, Option("--task", help="A task file, a pack, or an installed name.")]
 RunFolder = Annotated[Path, Option("--run", metavar="DIR", help="The run's folder.")]
 Data = Annotated[Path | None, Option(metavar="DIR", help="Where the task finds its data.")]
 Rounds = Annotated[int | None, Option(help="The last round.")]

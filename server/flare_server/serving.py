@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from flare_common.errors import TransientError
+from flare_common.errors import FlareError, TransientError
 from flare_common.settings import Settings
 from flare_common.task import Task
 from flare_server.fleet.of_run import fleet_of_run
@@ -122,6 +122,12 @@ def assembled(
     evaluation: Evaluation | None = None,
 ) -> Iterator[Server]:
     """Open the run, its gateway and its status page, for `flare-server run` or a strategy."""
+    if settings.label:
+        if options.insecure or not options.listen:
+            raise FlareError(
+                "Only invited devices have labels. Listen with TLS, or drop the label."
+            )
+        transports = ()  # Flower's nodes have none.
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, task, settings, options.data, wait=options.wait))
         if options.listen:
@@ -180,7 +186,7 @@ def _open_gateway(
     give_up, said = time.monotonic() + options.wait, False
     while True:
         try:
-            gateway = stack.enter_context(Gateway(listen, fleet))
+            gateway = stack.enter_context(Gateway(listen, fleet, label=run.settings.label))
         except TransientError as error:
             if time.monotonic() >= give_up or stop.wait(0.5):
                 raise

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from flare_client.training.task_learner import open_task_learner
 from flare_common import Site
 from flare_common.errors import FlareError
-from flare_common.protocol.brief import brief_id
+from flare_common.protocol.greeting import brief_id
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
 from flare_common.storage.tensor_file import TensorFile

@@ -44,6 +44,8 @@ def test_a_run_its_devices_and_their_fleet_carry_on(archive, tmp_path, caplog):
     fleet.admit(Identity(tmp_path / "device-0", None, insecure=False).secret, "enrolled", b"")
     fleet.admit(bytes(range(16)), "newcomer", read_invite(tmp_path / "invite.txt").token)
     assert [device.name for device in fleet.devices()] == ["enrolled", "newcomer"]
+    fleet.relabel("enrolled", ["canary"])
+    assert [device.labels for device in Fleet(tmp_path / "fleet").devices()] == [("canary",), ()]
 
 
 def write_archive(path):

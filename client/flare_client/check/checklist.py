@@ -14,6 +14,7 @@ from flare_client.options import Options
 from flare_common.console.command import log_to_terminal
 from flare_common.console.units import format_size
 from flare_common.errors import EXIT_NEEDS_A_PERSON, FlareError
+from flare_common.packs.keys import fingerprint, read_public_key
 from flare_common.storage.files import owning, replacing
 
 DAY = 86_400
@@ -85,17 +86,20 @@ def examine(options: Options) -> int:
         _try_torch(report, options.threads)
     if report.failed:
         return report.exit_code
-    from flare_client.main import owners_objection, state_folder
+    from flare_client.assembly import owners_objection
 
     with ExitStack() as held:
         with report.trying("state"):
-            state = state_folder(options)
+            state = options.state_folder
             held.enter_context(owning(state))
             _try_writing(state / "check")
             scratch = Path(held.enter_context(TemporaryDirectory(prefix=".check-", dir=state)))
             report.say(f"{state} can be written.")
         if not report.failed:
             _try_a_round(report, options, scratch, free)
+    for key in options.trust:
+        with report.trying("trust"):
+            report.say(f"Tasks signed by {fingerprint(read_public_key(key))} will run here.")
     if options.export:
         with report.trying("export"):
             if options.export.is_dir():
@@ -138,8 +142,8 @@ def _try_torch(report: Report, threads: int | None) -> None:
 
 
 def _try_a_round(report: Report, options: Options, scratch: Path, free: int | None) -> None:
+    from flare_client.assembly import app_host
     from flare_client.check.dry_run import DryRun
-    from flare_client.main import app_host
 
     dry_run = DryRun(options, scratch)
     if options.server:
@@ -149,6 +153,9 @@ def _try_a_round(report: Report, options: Options, scratch: Path, free: int | No
     with report.trying("task"):
         if app_host(options, scratch):
             report.say(f"{options.app} loads. A Flower app's round is not tried.", "note")
+            return
+        if options.trust and not options.task and dry_run.brief and dry_run.brief.HasField("pack"):
+            report.say("The server's pack is not fetched. Try a copy with --task.", "note")
             return
         if not (options.task or dry_run.brief):
             report.say("Not tried. It needs --task, or a server that names one.", "note")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from flare_client.assembly import site_of
 from flare_client.link.dialer import Dialer
 from flare_client.link.grpc_stream import Lost
 from flare_client.link.handshake import WrongServer
 from flare_client.link.responder import Answer
-from flare_client.main import site_of, state_folder
 from flare_client.options import Options
 from flare_client.rounds.device import Device
 from flare_client.rounds.store import Store
@@ -70,7 +70,7 @@ class DryRun:
             raise _Briefed
 
         options = self._options
-        dialer = _DialOnce(ask, options, state_folder(options), site_of(options).name)
+        dialer = _DialOnce(ask, options, options.state_folder, options.device_name)
         try:
             with suppress(_Briefed):
                 asyncio.run(asyncio.wait_for(dialer.run(), 2 * TIMING.patience))

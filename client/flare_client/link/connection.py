@@ -5,7 +5,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,14 +29,17 @@ def serve(
     name: str,
     stop: threading.Event,
     timing: Timing = TIMING,
+    overhear: Callable[[bytes], None] = lambda frame: None,
 ) -> None:
     """Answer the server until the run is finished or `stop` is set, reconnecting for ever.
 
+    `overhear` sees each frame as it arrives, even while an earlier one is being answered.
     Raises FlareError for what only a person can mend.
     """
     requests: _Requests = queue.SimpleQueue()
 
     async def ask(frame: bytes) -> Answer:
+        overhear(frame)
         # Losing the stream cancels this future, so its answer cannot go out on a later one.
         answer: Future[Answer] = Future()
         requests.put((frame, answer))

@@ -11,7 +11,7 @@ from pathlib import Path
 from flare_client.link.allowance import DIAL_BYTES, Allowance, carrier_bytes
 from flare_client.link.exchange import Away, Exchange
 from flare_client.link.grpc_stream import WINDOW, GrpcStream, Lost, Plaintext
-from flare_client.link.handshake import Rejected, WrongServer, shake_hands
+from flare_client.link.handshake import Rejected, WrongServer, installed_software, shake_hands
 from flare_client.link.identity import Identity
 from flare_client.link.proxy import read_proxy
 from flare_client.link.reconnect import Backoff, Route
@@ -42,6 +42,8 @@ class Dialer:
         self._insecure, self._stay = options.insecure, options.stay
         self._timing = timing
         self._process = secrets.randbits(64)
+        self._software = installed_software()
+        """Empty once it has been told."""
         self._route = Route(timing)
         self._backoff = Backoff()
         self._stream: GrpcStream | None = None
@@ -89,7 +91,11 @@ class Dialer:
                 await stream.connect(self._port, self._proxy, address)
             async with asyncio.timeout(self._timing.patience + self._timing.probe):
                 await stream.secured()
-                await shake_hands(stream, self._identity, self._name, self._process)
+                who = self._identity, self._name, self._process, self._software
+                welcome = await shake_hands(stream, *who)
+            self._software = ""
+            if welcome.left_out:
+                log.info("This run is for devices with a label that this one lacks. It waits.")
         except TimeoutError:
             raise Lost("no answer") from None
         except Plaintext:

@@ -114,7 +114,7 @@ class Exchange:
             if self._stream.draining and not last_answer:
                 rest = Rest.LEAVE  # Nothing is in flight just now, so moving on loses nothing.
             for part, last in parts(answer.frame):
-                message = Up(frame=part) if last else Up(part=part)
+                message = Up(frame=part, pack=answer.pack) if last else Up(part=part)
                 if last and rest is not Rest.BEAT:
                     message.rest = max(1, math.ceil(due - self._now()))
                 message.leaving = last and (last_answer or rest is Rest.LEAVE)

@@ -1,5 +1,8 @@
 """How a device gets in, and what each refusal means for it."""
 
+import platform
+from importlib import metadata
+
 from flare_client.link.grpc_stream import GrpcStream, Lost
 from flare_client.link.identity import FILE, Identity
 from flare_common.errors import FlareError
@@ -39,8 +42,15 @@ class WrongServer(Lost):
     """
 
 
-async def shake_hands(stream: GrpcStream, identity: Identity, name: str, process: int) -> None:
-    """Make sure of the server, and only then say who this device is."""
+def installed_software() -> str:
+    ours, torch = metadata.version("flare-fl"), metadata.version("torch")
+    return f"flare-fl {ours}, torch {torch}, Python {platform.python_version()}"
+
+
+async def shake_hands(
+    stream: GrpcStream, identity: Identity, name: str, process: int, software: str = ""
+) -> Down:
+    """Make sure of the server, and only then say who this device is. Returns the welcome."""
     if stream.certificate and not identity.knows(stream.certificate):
         stream.post(Up(challenge=True))
         if not identity.trust(stream.certificate, (await _expect(stream, "proof")).proof):
@@ -54,10 +64,12 @@ async def shake_hands(stream: GrpcStream, identity: Identity, name: str, process
         process=process,
         name=name.encode(errors="replace").decode()[:NAME_LENGTH],
         token=identity.token,
+        software=software,
     )
     stream.post(Up(hello=hello))
-    await _expect(stream, "welcome", enrolled=identity.enrolled)
+    welcome = await _expect(stream, "welcome", enrolled=identity.enrolled)
     identity.welcomed()
+    return welcome
 
 
 async def receive(stream: GrpcStream, enrolled: bool = False) -> Down:

@@ -18,6 +18,8 @@ class Answer:
     """Why the device cannot take part until a person acts."""
     wrong_server: bool = False
     """That person may be the server's operator, so the device is to try again now and then."""
+    pack: str | None = None
+    """The pack that the device runs from now on, if that is news."""
 
 
 Ask = Callable[[bytes], Awaitable[Answer]]

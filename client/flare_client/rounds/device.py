@@ -12,13 +12,14 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from flare_client.link.responder import Answer
+from flare_client.rounds.probation import Probation
 from flare_client.rounds.progress import DownloadProgress
 from flare_client.rounds.run_state import RunState, settings_in
 from flare_client.rounds.store import Exporter, Store
 from flare_client.training.learner import DivergedError, Learner, SittingOut
 from flare_common.errors import FlareError, TransientError, UnfitError, WrongServerError, printable
-from flare_common.flower.app_terms import FLOWER_MESSAGE
-from flare_common.protocol.brief import ROUND_PROTOCOL, brief_id, layout_in, next_ticket
+from flare_common.protocol.brief import layout_in, next_ticket
+from flare_common.protocol.greeting import brief_id, read_request
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 
@@ -54,6 +55,7 @@ class Device:
     on_reply: Callable[[wire.Request, wire.Reply], None] = lambda request, reply: None
     stay: bool = False
     """Sit out a run that it cannot join, so as to be there for the next."""
+    probation: Probation | None = None
 
     def __post_init__(self) -> None:
         self._show_download = DownloadProgress()
@@ -70,11 +72,7 @@ class Device:
     def answer(self, frame: bytes) -> Answer:
         request, fatal, wrong_server = wire.Request(), "", False
         try:
-            if frame.startswith(FLOWER_MESSAGE):
-                raise WrongServerError(
-                    "The server runs a Flower app. Name its ClientApp with --app."
-                )
-            request.ParseFromString(frame)
+            read_request(frame, request)
             reply = self._reply(request)
         except TransientError:
             raise
@@ -83,6 +81,8 @@ class Device:
             reply = wire.Reply(failure=wire.Failure(text=fatal))
         reply.ticket = request.ticket
         self.on_reply(request, reply)
+        if self.probation:
+            self.probation.hear(request, reply)
         finished = request.HasField("finish") and reply.HasField("done")
         if finished:
             self._save_at = self.clock()
@@ -97,7 +97,7 @@ class Device:
     def idle(self) -> None:
         try:
             try:
-                self._exporter.update(self.run)
+                self._export()
             finally:
                 if self.clock() >= self._save_at:
                     self.save()
@@ -110,7 +110,7 @@ class Device:
         """Bring the state and the export up to date, or raise."""
         self.save()
         self._exporter.hurry()
-        self._exporter.update(self.run)
+        self._export()
 
     def save(self) -> None:
         self._save_at = self.clock() + self.save_every
@@ -124,6 +124,10 @@ class Device:
             self._join(stored)
         self._ticket = request.ticket - 1
         self._reply(request)
+
+    def _export(self) -> None:
+        if self.run and (self.probation is None or self.probation.passed(self.run)):
+            self._exporter.update(self.run)
 
     def _reply(self, request: wire.Request) -> wire.Reply:
         job = request.WhichOneof("job")
@@ -185,12 +189,6 @@ class Device:
         return reply
 
     def _greet(self, greeting: wire.Greeting) -> wire.Reply:
-        if greeting.version != ROUND_PROTOCOL:
-            older = "this device" if greeting.version > ROUND_PROTOCOL else "the server"
-            raise WrongServerError(
-                f"The server speaks round protocol {greeting.version} and this device "
-                f"{ROUND_PROTOCOL}. Upgrade flare-fl on {older}."
-            )
         if refusal := self._refusals.get(greeting.brief):
             return refusal
         known = self.run.brief if self.run else self.store.brief()

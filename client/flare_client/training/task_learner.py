@@ -220,6 +220,11 @@ def open_task_learner(
     """Build the model of `task`, or else of the installed task that the brief names."""
     if settings.app:
         raise FlareError("The server runs a Flower app. Name its ClientApp with --app MODULE:ATTR.")
+    if task is None and brief.HasField("pack"):
+        raise FlareError(
+            f"The server runs {brief.task!r} from a pack. Give flare-client the key that signed "
+            "it with --trust, or a copy with --task."
+        )
     if task is None and not brief.task_installed:
         raise FlareError(f"The server runs the task file {brief.task!r}. Pass a copy with --task.")
     task = task or installed_task(brief.task)

@@ -1,6 +1,5 @@
 """What a device is told once about a run, and the buffers that travel at evaluations."""
 
-import hashlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,7 +15,6 @@ from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
 from flare_common.task import Task
 
-ROUND_PROTOCOL = 2
 PER_REQUEST = ("lr", "steps", "batch_size", "clip", "tau", "pull_steps", "mu")
 """The settings of a task that one request may change."""
 
@@ -39,11 +37,8 @@ def write_brief(
         layers=layout.layers,
         task_digest=task.digest,
         from_init=isinstance(settings, Settings) and settings.init is not None,
+        pack=task.pack.offer if task.pack else None,
     )
-
-
-def brief_id(brief: wire.Brief) -> bytes:
-    return hashlib.sha256(brief.run + (brief.settings + brief.task_digest).encode()).digest()[:8]
 
 
 def settings_for(job: wire.Train | wire.Validate, settings: TrainingSettings) -> TrainingSettings:

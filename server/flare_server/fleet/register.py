@@ -5,12 +5,13 @@ All of it is one SQLite file, so any number of processes may use a fleet at once
 
 import hashlib
 import os
+import re
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -24,7 +25,7 @@ from flare_common.protocol.wire.link_pb2 import Refusal
 from flare_common.storage.files import make_folder
 from flare_server.fleet.certificates import leaf, new_certificate, read_certificate
 
-FORMAT = 1
+FORMAT = 2
 FILE = "fleet.db"
 MAX_DEVICES = 100_000
 
@@ -34,8 +35,16 @@ _SCHEMA = (
     """CREATE TABLE devices (identity TEXT PRIMARY KEY, secret_hash BLOB NOT NULL,
         name TEXT NOT NULL, enrolled REAL NOT NULL, revoked INTEGER NOT NULL DEFAULT 0)""",
     "CREATE INDEX revoked_devices ON devices (identity) WHERE revoked",
+)
+_SINCE_FORMAT_1 = (
+    "ALTER TABLE invites ADD COLUMN labels TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE devices ADD COLUMN labels TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE devices ADD COLUMN last_contact REAL",
+    "ALTER TABLE devices ADD COLUMN software TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE devices ADD COLUMN pack TEXT NOT NULL DEFAULT ''",
     f"PRAGMA user_version = {FORMAT}",
 )
+_HAS_LABEL = "instr(' ' || labels || ' ', ' ' || ? || ' ')"
 
 
 class Refused(Exception):
@@ -55,6 +64,20 @@ class Member:
     enrolled: float
     """Seconds since 1970, by the server's clock."""
     revoked: bool
+    labels: tuple[str, ...] = ()
+    last_contact: float | None = None
+    software: str = ""
+    pack: str = ""
+    """The last that it has started. Like `software`, this is the device's own word."""
+
+
+@dataclass(frozen=True, slots=True)
+class Contact:
+    """When a device was heard, and what it said that it runs. None is no news."""
+
+    time: float
+    software: str | None = None
+    pack: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +93,14 @@ class Credentials:
 def identity_of(secret: bytes) -> str:
     """A device's public name. It has 60 bits, so that it also serves as a node id."""
     return _hash(secret).hex()[:15]
+
+
+def read_label(text: str) -> str:
+    if not re.fullmatch(r"[\w.=-]{1,64}", label := text.strip().lower()):
+        raise FlareError(
+            f"'{printable(text, 80)}' cannot be a label. Use up to 64 letters, digits and . _ = -"
+        )
+    return label
 
 
 def usual_folder() -> Path:
@@ -96,6 +127,9 @@ class Fleet:
                     db.execute(statement)
                 seed = Ed25519PrivateKey.generate().private_bytes_raw()
                 db.execute("INSERT INTO keys VALUES (?, ?, ?)", (seed, *new_certificate()))
+            if version in (0, 1):
+                for statement in _SINCE_FORMAT_1:
+                    db.execute(statement)
             elif version != FORMAT:
                 raise FlareError(
                     f"The fleet in {folder} has format {version}, and this flare-fl reads format "
@@ -111,16 +145,19 @@ class Fleet:
         folder = (folder or usual_folder()).expanduser()
         return cls(folder) if os.access(folder / FILE, os.F_OK) else None
 
-    def invite(self, devices: int | None = 1, expires: float | None = None) -> str:
-        """Let `devices` enrol within `expires` seconds. None sets no limit."""
+    def invite(
+        self, devices: int | None = 1, expires: float | None = None, labels: Iterable[str] = ()
+    ) -> str:
+        """Let `devices` enrol within `expires` seconds, with these labels. None sets no limit."""
         if devices is not None and not 1 <= devices <= MAX_DEVICES:
             raise FlareError(f"An invite is for 1 to {MAX_DEVICES:,} devices, not {devices}.")
         if expires is not None and not expires > 0:
             raise FlareError("An invite must expire in the future. Give a duration above zero.")
         token = secrets.token_bytes(TOKEN_BYTES)
         deadline = None if expires is None else time.time() + expires
+        row = _hash(token), devices, deadline, _joined(labels)
         with self._transaction() as db:
-            db.execute("INSERT INTO invites VALUES (?, ?, ?)", (_hash(token), devices, deadline))
+            db.execute("INSERT INTO invites VALUES (?, ?, ?, ?)", row)
         return Invite(self.authority, token).text()
 
     def revoke(self, name_or_identity: str) -> Member | None:
@@ -130,13 +167,14 @@ class Fleet:
             return None
         device = self._find(name_or_identity.strip())
         self.shut_out([device.identity])
-        return Member(device.identity, device.name, device.enrolled, revoked=True)
+        return replace(device, revoked=True)
 
     def shut_out(self, identities: Iterable[str]) -> None:
         """Revoke these, even those that the register does not hold, so that none enrols anew."""
         with self._transaction() as db:
             db.executemany(
-                "INSERT INTO devices VALUES (?, x'', '', 0, 1) "
+                "INSERT INTO devices (identity, secret_hash, name, enrolled, revoked) "
+                "VALUES (?, x'', '', 0, 1) "
                 "ON CONFLICT (identity) DO UPDATE SET revoked = 1",
                 [(identity,) for identity in identities],
             )
@@ -144,9 +182,44 @@ class Fleet:
     def devices(self) -> list[Member]:
         with self._transaction(write=False) as db:
             rows = db.execute(
-                "SELECT identity, name, enrolled, revoked FROM devices ORDER BY rowid"
+                "SELECT identity, name, enrolled, revoked, labels, last_contact, software, pack "
+                "FROM devices ORDER BY rowid"
             )
-            return [Member(identity, name, at, bool(out)) for identity, name, at, out in rows]
+            return [
+                Member(identity, name, at, bool(out), tuple(labels.split()), *contact)
+                for identity, name, at, out, labels, *contact in rows
+            ]
+
+    def relabel(self, name_or_identity: str, labels: Iterable[str]) -> Member:
+        """Give a device these labels, in place of those it has."""
+        device, text = self._find(name_or_identity.strip()), _joined(labels)
+        with self._transaction() as db:
+            db.execute("UPDATE devices SET labels = ? WHERE identity = ?", (text, device.identity))
+        return replace(device, labels=tuple(text.split()))
+
+    def labelled(self, label: str) -> set[str]:
+        with self._transaction(write=False) as db:
+            rows = db.execute(f"SELECT identity FROM devices WHERE {_HAS_LABEL}", (label,))
+            return {identity for (identity,) in rows}
+
+    def known_label(self, text: str) -> str:
+        """The label in its usual spelling. A slip would leave a run waiting for ever."""
+        with self._transaction(write=False) as db:
+            rows = db.execute("SELECT labels FROM devices UNION SELECT labels FROM invites")
+            known = {label for (labels,) in rows for label in labels.split()}
+        if (label := read_label(text)) not in known:
+            hint = suggestion(label, known) if known else "Give it with 'flare-server label'."
+            raise FlareError(f"No device or invite has the label '{label}'. {printable(hint)}")
+        return label
+
+    def record(self, contacts: Mapping[str, Contact]) -> None:
+        if contacts:
+            with self._transaction() as db:
+                db.executemany(
+                    "UPDATE devices SET last_contact = ?, software = coalesce(?, software), "
+                    "pack = coalesce(?, pack) WHERE identity = ?",
+                    [(c.time, c.software, c.pack, identity) for identity, c in contacts.items()],
+                )
 
     def revoked(self) -> set[str]:
         with self._transaction(write=False) as db:
@@ -163,28 +236,31 @@ class Fleet:
             chain, key = db.execute("SELECT chain, key FROM keys").fetchone()
         return Credentials(chain, key, self._signer.sign(endorsement(leaf(chain))))
 
-    def admit(self, secret: bytes, name: str, token: bytes) -> None:
-        """Recognise a device, or enrol it by its invite's token, or raise `Refused`.
+    def admit(self, secret: bytes, name: str, token: bytes) -> list[str]:
+        """Recognise a device, or enrol it by its invite's token, and return its labels.
 
-        The device chose its secret, so enrolling again after a lost answer is just recognition.
+        Raises `Refused` for any other. The device chose its secret, so enrolling again after a
+        lost answer is just recognition.
         """
         identity = identity_of(secret)
         with self._transaction() as db:
             known = db.execute(
-                "SELECT secret_hash, name, revoked FROM devices WHERE identity = ?", (identity,)
+                "SELECT secret_hash, name, revoked, labels FROM devices WHERE identity = ?",
+                (identity,),
             ).fetchone()
             if known is None:
-                _take_place(db, token)
-                row = (identity, _hash(secret), name, time.time())
-                db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0)", row)
-                return
-            secret_hash, known_name, revoked = known
+                labels, now = _take_place(db, token), time.time()
+                row = (identity, _hash(secret), name, now, labels, now)
+                db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0, ?, ?, '', '')", row)
+                return labels.split()
+            secret_hash, known_name, revoked, labels = known
             if revoked:
                 raise Refused(Refusal.REVOKED)
             if not secrets.compare_digest(secret_hash, _hash(secret)):
                 raise Refused(Refusal.NOT_INVITED)
             if name != known_name:
                 db.execute("UPDATE devices SET name = ? WHERE identity = ?", (name, identity))
+            return str(labels).split()
 
     def _find(self, word: str) -> Member:
         devices = self.devices()
@@ -198,9 +274,7 @@ class Fleet:
             return found[0]
         if found:
             identities = ", ".join(device.identity for device in found[:10])
-            raise FlareError(
-                f"{len(found)} devices are named '{word}'. Revoke one of: {identities}."
-            )
+            raise FlareError(f"{len(found)} devices are named '{word}'. Name one of: {identities}.")
         names = {device.name for device in devices}
         hint = printable(suggestion(word, names)) if names else "None has enrolled; check --fleet."
         raise FlareError(f"The fleet in {self.folder} has no device '{printable(word)}'. {hint}")
@@ -227,12 +301,15 @@ class Fleet:
             raise FlareError(f"{self._path} is damaged ({error}). Restore a backup.") from error
 
 
-def _take_place(db: sqlite3.Connection, token: bytes) -> None:
+def _take_place(db: sqlite3.Connection, token: bytes) -> str:
+    """Returns the invite's labels."""
     key = (_hash(token),)
-    invite = db.execute("SELECT places, expires FROM invites WHERE token_hash = ?", key).fetchone()
+    invite = db.execute(
+        "SELECT places, expires, labels FROM invites WHERE token_hash = ?", key
+    ).fetchone()
     if invite is None:
         raise Refused(Refusal.NOT_INVITED)
-    places, expires = invite
+    places, expires, labels = invite
     if expires is not None and time.time() > expires:
         raise Refused(Refusal.INVITE_EXPIRED)
     if places == 0:
@@ -240,6 +317,11 @@ def _take_place(db: sqlite3.Connection, token: bytes) -> None:
     if db.execute("SELECT count(*) FROM devices").fetchone()[0] >= MAX_DEVICES:
         raise Refused(Refusal.FULL)
     db.execute("UPDATE invites SET places = places - 1 WHERE token_hash = ?", key)
+    return str(labels)
+
+
+def _joined(labels: Iterable[str]) -> str:
+    return " ".join(sorted({*map(read_label, labels)}))
 
 
 def _hash(secret: bytes) -> bytes:

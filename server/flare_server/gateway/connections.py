@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from flare_common.errors import FlareError, printable
 from flare_common.protocol import link
 from flare_common.protocol.wire.link_pb2 import Down, Hello, Refusal, Up
-from flare_server.fleet.register import Fleet, Refused, identity_of
+from flare_server.fleet.contacts import Contacts
+from flare_server.fleet.register import Contact, Fleet, Refused, identity_of
 from flare_server.gateway.stream import Closed, Context, Stream
 from flare_server.transport import Event, Joined, Left, Received, Revoked
 
@@ -41,6 +42,8 @@ class _Presence:
 
     joined: Joined
     process: int
+    chosen: bool
+    """The run hears of it. One that lacks the run's label stays connected, which is cheapest."""
     stream: Stream | None = None
     deadline: float = 0
     """When its silence means that it has left."""
@@ -58,10 +61,18 @@ class _Presence:
 class Connections:
     """Admits devices, and turns their streams into a transport's events."""
 
-    def __init__(self, fleet: Fleet | None, timing: link.Timing, limits: Limits, room: int) -> None:
+    def __init__(
+        self,
+        fleet: Fleet | None,
+        timing: link.Timing,
+        limits: Limits,
+        room: int,
+        label: str | None = None,
+    ) -> None:
         """`room` is how many connections the process can hold."""
         self.frame_limit = 1 << 20
-        self._fleet = fleet
+        self._fleet, self._label = fleet, label
+        self._contacts = Contacts()
         self.credentials = fleet.credentials() if fleet else None
         self._timing = timing
         self._limits = limits
@@ -79,7 +90,8 @@ class Connections:
         self._deliver = deliver
         self._reported_revoked.clear()
         for presence in self._present.values():
-            deliver(presence.joined)
+            if presence.chosen:
+                deliver(presence.joined)
 
     def send(self, frames: Iterable[tuple[int, bytes]]) -> None:
         for node, frame in frames:
@@ -103,7 +115,7 @@ class Connections:
             reader.cancel()
 
     async def watch(self) -> None:
-        """Drop the silent and the revoked, for as long as the gateway runs."""
+        """Drop the silent, the revoked and the relabelled, for as long as the gateway runs."""
         while True:
             await asyncio.sleep(min(1, self._timing.probe / 4))
             self._warnings = 0
@@ -130,6 +142,21 @@ class Connections:
                 if outcast or identity not in self._reported_revoked:
                     self._deliver(Revoked(_node(identity), identity))
             self._reported_revoked = revoked
+            await self._keep_register(self._contacts.take())
+
+    async def _keep_register(self, contacts: dict[str, Contact]) -> None:
+        if self._fleet is None:
+            return
+        seated = list(self._present.values())
+        try:
+            await asyncio.to_thread(self._fleet.record, contacts)
+            if self._label:
+                labelled = await asyncio.to_thread(self._fleet.labelled, self._label)
+                for presence in seated:
+                    if presence.chosen != (presence.joined.identity in labelled):
+                        self._remove(presence)  # It dials again, and is seated anew.
+        except FlareError as error:
+            self._warn("Cannot bring the fleet's register up to date. %s", error)
 
     async def close(self, patience: float) -> None:
         """Let queued frames out, then end every stream in a way that makes its device retry."""
@@ -141,14 +168,14 @@ class Connections:
         for stream in (*streams, *self._strangers):
             stream.end()
         self._limits = replace(self._limits, devices=0)  # For those who are still in line.
+        await self._keep_register(self._contacts.take(even_early=True))
 
     async def _converse(self, stream: Stream) -> None:
         presence, who = None, stream.peer
         try:
             hello = await self._hear_hello(stream)
             who = f"'{hello.name}' at {stream.peer}"
-            await self._admit(hello)
-            presence = await self._seat(stream, hello)
+            presence = await self._seat(stream, hello, await self._admit(hello))
             await self._listen(stream, presence)
         except Refused as refusal:
             self._warn("Refused %s: %s.", who, refusal)
@@ -179,7 +206,8 @@ class Connections:
         finally:
             self._strangers.pop(stream, None)
 
-    async def _admit(self, hello: Hello) -> None:
+    async def _admit(self, hello: Hello) -> bool:
+        """Returns whether the run takes this device."""
         # Here the newest gives way, so that a crowd still gets through, a few at a time.
         if self._queued >= self._limits.strangers:
             raise Refused(Refusal.BUSY)
@@ -188,14 +216,16 @@ class Connections:
         self._queued += 1
         try:
             await asyncio.sleep(self._next_join - now)
-            if self._fleet is not None:
-                await asyncio.get_running_loop().run_in_executor(
-                    self._registrar, self._fleet.admit, hello.secret, hello.name, hello.token
-                )
+            if self._fleet is None:
+                return True
+            labels = await asyncio.get_running_loop().run_in_executor(
+                self._registrar, self._fleet.admit, hello.secret, hello.name, hello.token
+            )
+            return self._label is None or self._label in labels
         finally:
             self._queued -= 1
 
-    async def _seat(self, stream: Stream, hello: Hello) -> _Presence:
+    async def _seat(self, stream: Stream, hello: Hello, chosen: bool) -> _Presence:
         identity = identity_of(hello.secret)
         node = _node(identity)
         while (rival := self._present.get(node)) and rival.process != hello.process:
@@ -209,12 +239,17 @@ class Connections:
             presence.stream.end()
             presence.stream = None
             presence.settle_probe(alive=True)
-        stream.write(Down(welcome=True))
+        if presence is not None and presence.chosen != chosen:
+            self._remove(presence)
+            presence = None
+        stream.write(Down(welcome=True, left_out=not chosen))
+        self._contacts.note(identity, hello.software)
         if presence is None or presence.unanswered:
             presence = self._present[node] = _Presence(
-                Joined(node, identity, hello.name), hello.process
+                Joined(node, identity, hello.name), hello.process, chosen
             )
-            self._deliver(presence.joined)
+            if chosen:
+                self._deliver(presence.joined)
         presence.stream = stream
         self._expect(presence)
         held, presence.held = presence.held, []
@@ -259,6 +294,8 @@ class Connections:
                 case _:
                     raise Refused(Refusal.MALFORMED)
             self._expect(presence, rest)
+            pack = message.pack if message.HasField("pack") else None
+            self._contacts.note(presence.joined.identity or "", pack=pack)
             if message.leaving:
                 if rest and not presence.unanswered:
                     presence.stream = None
@@ -279,7 +316,8 @@ class Connections:
             presence.stream = None
         if refusal is not None:
             self._warn("Dropped '%s': %s.", presence.joined.name, Refused(refusal))
-        self._deliver(Left(presence.joined.node))
+        if presence.chosen:
+            self._deliver(Left(presence.joined.node))
 
     def _warn(self, text: str, *values: object) -> None:
         """Strangers must not be able to fill the log."""
@@ -296,8 +334,8 @@ def _checked_hello(message: Up) -> Hello:
         raise Refused(Refusal.VERSION)
     if len(hello.secret) != link.SECRET_BYTES:
         raise Refused(Refusal.MALFORMED)
-    name = printable(hello.name, link.NAME_LENGTH) or identity_of(hello.secret)
-    return Hello(secret=hello.secret, process=hello.process, name=name, token=hello.token)
+    hello.name = printable(hello.name, link.NAME_LENGTH) or identity_of(hello.secret)
+    return hello
 
 
 def _node(identity: str) -> int:

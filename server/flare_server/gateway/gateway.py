@@ -27,14 +27,22 @@ class Gateway:
     """Listens from entering the context until leaving it. With no fleet it is insecure."""
 
     def __init__(
-        self, listen: str, fleet: Fleet | None, *, timing: Timing = TIMING, limits: Limits = LIMITS
+        self,
+        listen: str,
+        fleet: Fleet | None,
+        *,
+        label: str | None = None,
+        timing: Timing = TIMING,
+        limits: Limits = LIMITS,
     ) -> None:
+        """With a `label`, only devices that have it are reported."""
+        label = fleet.known_label(label) if fleet and label else None
         self._host, self.port = link.split_address(listen)
         if self._host == "::" and not socket.has_dualstack_ipv6():
             self._host = "0.0.0.0"
         self._timing = timing
         self._most = most_connections(limits)
-        self._connections = Connections(fleet, timing, limits, self._most)
+        self._connections = Connections(fleet, timing, limits, self._most, label)
         self._closing = asyncio.Event()
         self._started: Future[asyncio.AbstractEventLoop] = Future()
         self._thread = threading.Thread(

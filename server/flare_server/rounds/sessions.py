@@ -10,7 +10,8 @@ from google.protobuf.message import DecodeError
 
 from flare_common.errors import printable
 from flare_common.model.layout import BLOCK_BYTES
-from flare_common.protocol.brief import ROUND_PROTOCOL, brief_id, next_ticket, write_buffers
+from flare_common.protocol.brief import next_ticket, write_buffers
+from flare_common.protocol.greeting import ROUND_PROTOCOL, brief_id
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.rounds.catch_up import CatchUp
 from flare_server.rounds.poll import Poll, Polls
@@ -27,6 +28,8 @@ REST_WORTH_TELLING = 600.0
 """Through a shorter one, heartbeats cost a device less than a request of its own."""
 LONGEST_PARKING = 3600.0
 RECOVERY_BYTES = 64_000
+PACK_PART_BYTES = 30_000
+"""The most of a pack that a cut in the link wastes."""
 
 
 @dataclass(slots=True, eq=False)
@@ -241,6 +244,12 @@ class Sessions:
     def _greeted(self, session: Session, reply: wire.Reply) -> None:
         if reply.HasField("unbriefed"):
             self._send(session, wire.Request(brief=self._run.brief))
+            return
+        if reply.HasField("wants_pack") and session.device and (pack := self._run.task.pack):
+            data = pack.data[reply.wants_pack :][:PACK_PART_BYTES]
+            self._polls.count_traffic(session.device, down=len(data))
+            part = wire.PackPart(offset=reply.wants_pack, data=data)
+            self._send(session, wire.Request(pack_part=part))
             return
         if reply.HasField("failure"):
             # One that cannot join this run must not pay for saying so in every round.

@@ -1,7 +1,5 @@
 """A status for a terminal. Plain text, so that nothing in a name is ever interpreted."""
 
-from collections.abc import Sequence
-
 from flare_common.console.progress import format_duration
 from flare_common.console.units import format_size
 from flare_common.errors import printable
@@ -9,6 +7,7 @@ from flare_server.status.devices import DeviceStatus
 from flare_server.status.headlines import format_coverage, format_metric, headlines, notices
 from flare_server.status.history import PARTIAL
 from flare_server.status.reading import Status
+from flare_server.wording import aligned
 
 MOST_DEVICES = 20
 COLUMNS = ("Device", "State", "Last contact", "Training", "Up", "Down", "Loss", "Residual", "Note")
@@ -29,10 +28,10 @@ def as_text(status: Status, *, all_devices: bool = False) -> str:
         summary.append(("Last evaluation", values))
         if covered:
             summary.append(("Scored by", format_coverage(covered)))
-    lines = [f"{title} ({status['state']})", *notices(status), "", *_aligned(summary)]
+    lines = [f"{title} ({status['state']})", *notices(status), "", *aligned(summary)]
     devices = status["devices"] if all_devices else status["devices"][:MOST_DEVICES]
     if devices:
-        lines += ["", *_aligned([COLUMNS, *(_row(device, status) for device in devices)])]
+        lines += ["", *aligned([COLUMNS, *(_row(device, status) for device in devices)])]
     if hidden := len(status["devices"]) - len(devices):
         lines.append(f"And {hidden:,} more, which --all lists.")
     return "\n".join(printable(line, len(line)) for line in lines)
@@ -54,8 +53,3 @@ def _row(device: DeviceStatus, status: Status) -> tuple[str, ...]:
         f"{device['residual_norm']:.3g}",
         f"{device['remark']} {device['note']}".strip(),
     )
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)) for row in rows]

@@ -23,5 +23,5 @@ def test_a_wrong_app_is_explained(reference, complaint, monkeypatch):
 
 
 def test_a_plain_device_does_not_import_flower():
-    code = "import sys, flare_client.cli, flare_client.main; sys.exit('flwr' in sys.modules)"
+    code = "import sys, flare_client.main, flare_client.assembly; sys.exit('flwr' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

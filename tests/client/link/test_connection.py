@@ -19,7 +19,7 @@ from flare_client.link.responder import Answer
 from flare_client.rounds import device as rounds
 from flare_client.rounds.store import Store
 from flare_common.errors import FlareError
-from flare_common.protocol.brief import ROUND_PROTOCOL
+from flare_common.protocol.greeting import ROUND_PROTOCOL
 from flare_common.protocol.link import Timing
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.fleet.register import Fleet

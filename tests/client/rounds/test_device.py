@@ -5,7 +5,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from flare_client.main import owners_objection, share_of_threads
+from flare_client.assembly import owners_objection, share_of_threads
 from flare_client.rounds import residual
 from flare_client.training.data import LATEST_RELOAD, SOONEST_RELOAD, FreshData
 from flare_common import codec

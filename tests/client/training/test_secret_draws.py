@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from flare_client import client_app
-from flare_client.main import site_of
+from flare_client.assembly import site_of
 from flare_client.options import Options
 from flare_client.training.task_learner import open_task_learner
 from flare_common.console.config import combine

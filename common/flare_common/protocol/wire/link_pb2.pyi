@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Up(_message.Message):
-    __slots__ = ("frame", "part", "hello", "challenge", "here", "rest", "leaving")
+    __slots__ = ("frame", "part", "hello", "challenge", "here", "rest", "leaving", "pack")
     FRAME_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class Up(_message.Message):
     HERE_FIELD_NUMBER: _ClassVar[int]
     REST_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    PACK_FIELD_NUMBER: _ClassVar[int]
     frame: bytes
     part: bytes
     hello: Hello
@@ -22,37 +23,42 @@ class Up(_message.Message):
     here: bool
     rest: int
     leaving: bool
-    def __init__(self, frame: _Optional[bytes] = ..., part: _Optional[bytes] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., challenge: bool = ..., here: bool = ..., rest: _Optional[int] = ..., leaving: bool = ...) -> None: ...
+    pack: str
+    def __init__(self, frame: _Optional[bytes] = ..., part: _Optional[bytes] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., challenge: bool = ..., here: bool = ..., rest: _Optional[int] = ..., leaving: bool = ..., pack: _Optional[str] = ...) -> None: ...
 
 class Down(_message.Message):
-    __slots__ = ("frame", "part", "welcome", "proof", "probe", "refusal")
+    __slots__ = ("frame", "part", "welcome", "proof", "probe", "refusal", "left_out")
     FRAME_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     frame: bytes
     part: bytes
     welcome: bool
     proof: bytes
     probe: bool
     refusal: Refusal
-    def __init__(self, frame: _Optional[bytes] = ..., part: _Optional[bytes] = ..., welcome: bool = ..., proof: _Optional[bytes] = ..., probe: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+    left_out: bool
+    def __init__(self, frame: _Optional[bytes] = ..., part: _Optional[bytes] = ..., welcome: bool = ..., proof: _Optional[bytes] = ..., probe: bool = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., left_out: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("version", "secret", "process", "name", "token")
+    __slots__ = ("version", "secret", "process", "name", "token", "software")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SOFTWARE_FIELD_NUMBER: _ClassVar[int]
     version: int
     secret: bytes
     process: int
     name: str
     token: bytes
-    def __init__(self, version: _Optional[int] = ..., secret: _Optional[bytes] = ..., process: _Optional[int] = ..., name: _Optional[str] = ..., token: _Optional[bytes] = ...) -> None: ...
+    software: str
+    def __init__(self, version: _Optional[int] = ..., secret: _Optional[bytes] = ..., process: _Optional[int] = ..., name: _Optional[str] = ..., token: _Optional[bytes] = ..., software: _Optional[str] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason", "version")

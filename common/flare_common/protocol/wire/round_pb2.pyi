@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("ticket", "round", "deltas", "blocks", "digest", "buffers", "rest", "blocks_left", "greeting", "brief", "train", "calibrate", "validate", "finish")
+    __slots__ = ("ticket", "round", "deltas", "blocks", "digest", "buffers", "rest", "blocks_left", "greeting", "brief", "train", "calibrate", "validate", "finish", "pack_part")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class Request(_message.Message):
     CALIBRATE_FIELD_NUMBER: _ClassVar[int]
     VALIDATE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    PACK_PART_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     round: int
     deltas: _containers.RepeatedScalarFieldContainer[bytes]
@@ -36,10 +37,11 @@ class Request(_message.Message):
     calibrate: Empty
     validate: Validate
     finish: Empty
-    def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., deltas: _Optional[_Iterable[bytes]] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., digest: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., rest: _Optional[int] = ..., blocks_left: _Optional[int] = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ..., brief: _Optional[_Union[Brief, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., calibrate: _Optional[_Union[Empty, _Mapping]] = ..., validate: _Optional[_Union[Validate, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    pack_part: PackPart
+    def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., deltas: _Optional[_Iterable[bytes]] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., digest: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., rest: _Optional[int] = ..., blocks_left: _Optional[int] = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ..., brief: _Optional[_Union[Brief, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., calibrate: _Optional[_Union[Empty, _Mapping]] = ..., validate: _Optional[_Union[Validate, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., pack_part: _Optional[_Union[PackPart, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("ticket", "update", "done", "status", "unbriefed", "lost", "digests", "forgot_since", "buffers", "scores", "skipped", "failure")
+    __slots__ = ("ticket", "update", "done", "status", "unbriefed", "lost", "digests", "forgot_since", "buffers", "scores", "skipped", "failure", "wants_pack")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +54,7 @@ class Reply(_message.Message):
     SCORES_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_PACK_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     update: Update
     done: Empty
@@ -64,7 +67,8 @@ class Reply(_message.Message):
     scores: Scores
     skipped: str
     failure: Failure
-    def __init__(self, ticket: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., unbriefed: _Optional[_Union[Empty, _Mapping]] = ..., lost: _Optional[_Union[Empty, _Mapping]] = ..., digests: _Optional[bytes] = ..., forgot_since: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., skipped: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    wants_pack: int
+    def __init__(self, ticket: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., unbriefed: _Optional[_Union[Empty, _Mapping]] = ..., lost: _Optional[_Union[Empty, _Mapping]] = ..., digests: _Optional[bytes] = ..., forgot_since: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., skipped: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., wants_pack: _Optional[int] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -79,7 +83,7 @@ class Greeting(_message.Message):
     def __init__(self, version: _Optional[int] = ..., brief: _Optional[bytes] = ...) -> None: ...
 
 class Brief(_message.Message):
-    __slots__ = ("run", "task", "task_installed", "task_version", "settings", "tensors", "origin", "layers", "task_digest", "from_init")
+    __slots__ = ("run", "task", "task_installed", "task_version", "settings", "tensors", "origin", "layers", "task_digest", "from_init", "pack")
     class LayersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +101,7 @@ class Brief(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     TASK_DIGEST_FIELD_NUMBER: _ClassVar[int]
     FROM_INIT_FIELD_NUMBER: _ClassVar[int]
+    PACK_FIELD_NUMBER: _ClassVar[int]
     run: bytes
     task: str
     task_installed: bool
@@ -107,7 +112,28 @@ class Brief(_message.Message):
     layers: _containers.ScalarMap[str, str]
     task_digest: str
     from_init: bool
-    def __init__(self, run: _Optional[bytes] = ..., task: _Optional[str] = ..., task_installed: bool = ..., task_version: _Optional[str] = ..., settings: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origin: _Optional[bytes] = ..., layers: _Optional[_Mapping[str, str]] = ..., task_digest: _Optional[str] = ..., from_init: bool = ...) -> None: ...
+    pack: Offer
+    def __init__(self, run: _Optional[bytes] = ..., task: _Optional[str] = ..., task_installed: bool = ..., task_version: _Optional[str] = ..., settings: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origin: _Optional[bytes] = ..., layers: _Optional[_Mapping[str, str]] = ..., task_digest: _Optional[str] = ..., from_init: bool = ..., pack: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("sha256", "size", "key", "serial")
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    sha256: bytes
+    size: int
+    key: bytes
+    serial: int
+    def __init__(self, sha256: _Optional[bytes] = ..., size: _Optional[int] = ..., key: _Optional[bytes] = ..., serial: _Optional[int] = ...) -> None: ...
+
+class PackPart(_message.Message):
+    __slots__ = ("offset", "data")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    data: bytes
+    def __init__(self, offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "shape", "dtype", "role")
