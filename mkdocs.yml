@@ -31,6 +31,7 @@ nav:
       - guides/examples.md
       - guides/deployment.md
       - guides/devices.md
+      - guides/changing-tasks.md
       - guides/raspberry-pi.md
       - guides/android.md
       - guides/docker.md
