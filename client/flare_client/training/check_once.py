@@ -33,8 +33,8 @@ class CheckOnce:
             return self._checked
         try:
             with data.train.reading() as examples:
-                scored = task.validation_data is not None
-                self._checked = preflight(task, site, settings, examples, scores=scored)
+                scored, key = task.validation_data is not None, data.key(0)
+                self._checked = preflight(task, site, settings, examples, scores=scored, key=key)
         except UnfitError:
             raise
         except Exception:  # There is no data yet, or a fault in it that the round will report.

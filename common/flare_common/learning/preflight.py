@@ -37,13 +37,15 @@ def preflight(
     *,
     trains: bool = True,
     scores: bool = True,
+    key: tuple[int, ...] = (0,),
 ) -> Task:
     """Train and score a copy of the model on a few examples, and see what else has changed.
 
     Returns the task to go on with. What the task's own code raises is left for a round to report.
+    Draws follow from `key`, since a data set may keep the noise that it first gave an example.
     """
     model = task.seeded_model(site, settings.seed)
-    with seeded(settings.seed), uncompiled():
+    with seeded(*key), uncompiled():
         weights = task.weights_of(model, site)
         # At first an adapter is zero and a teacher equals its student, so nothing would show.
         weights.flat[::7] += NUDGE

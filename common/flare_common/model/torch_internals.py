@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 Norm = nn.modules.batchnorm._NormBase
 SECOND_MOMENTS = {"exp_avg_sq", "square_avg", "sum"}  # Of Adam's family, RMSprop and Adagrad.
 EXTRA_STATE = "_extra_state"
+COMPILED = "_orig_mod."
 TWISTER_WORDS = 624
 
 

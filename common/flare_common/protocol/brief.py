@@ -11,6 +11,7 @@ from flare_common.errors import FlareError
 from flare_common.flower.app_terms import read_config, write_config
 from flare_common.model.digest import Digests
 from flare_common.model.layout import Layout, Role, TensorSpec
+from flare_common.model.torch_internals import COMPILED
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
 from flare_common.task import Task
@@ -60,7 +61,11 @@ def layout_in(brief: wire.Brief) -> Layout:
     for tensor in brief.tensors:
         if not isinstance(vars(torch).get(tensor.dtype), torch.dtype):
             raise ValueError(f"{tensor.dtype!r} is not a type of tensor")
-    specs = (TensorSpec(t.name, tuple(t.shape), t.dtype, Role(t.role)) for t in brief.tensors)
+    specs = (
+        # Briefs stored by 0.1.0 name a compiled model's tensors by way of its wrapper.
+        TensorSpec(t.name.replace(COMPILED, ""), tuple(t.shape), t.dtype, Role(t.role))
+        for t in brief.tensors
+    )
     return Layout(specs, dict(sorted(brief.layers.items())))
 
 

@@ -89,6 +89,8 @@ class ModelFile:
         self.base: Checksums = {}
         """Of the frozen tensors, which this file leaves to another."""
         if not stored.keys() & {*SEAL}:
+            # Format 1 named a compiled model's tensors by way of its wrapper.
+            self.tensors = {name.replace("_orig_mod.", ""): t for name, t in self.tensors.items()}
             return
         if stored.pop("flare_crc", None) != _crc_of(stored):
             raise DamagedFileError(self.path, "its header fails its checksum")

@@ -3,6 +3,11 @@ import sys
 
 import pytest
 import torch
+import numpy as np
+from flare_common.task import Task
+from flare_common.settings import Settings
+from flare_common.model.weights import Weights
+from flare_common.protocol.brief import layout_in, write_brief
 from torch import nn
 
 from flare_common import Site
@@ -40,6 +45,15 @@ def test_every_norm_with_running_statistics_has_the_private_base():
     assert isinstance(nn.BatchNorm2d(1), torch_internals.Norm)
     assert isinstance(nn.InstanceNorm1d(1), torch_internals.Norm)
     assert not isinstance(nn.LayerNorm(1), torch_internals.Norm)
+
+
+def test_a_brief_that_names_a_compile_wrapper_fits_the_unwrapped_model():
+    wrapped = torch.compile(nn.Linear(2, 2), backend="eager")
+    stored = write_brief(b"", Task(None, None), Settings(), Weights(wrapped).layout, np.zeros(0))
+    assert stored.tensors[0].name == f"{torch_internals.COMPILED}weight"
+    stored.ClearField("layers")
+    plain = Weights(torch_internals.without_compile_wrappers(wrapped))
+    assert plain.layout.difference(layout_in(stored), "the run's") is None
 
 
 def test_persistence_and_extra_state_are_as_the_state_dict_has_them():
