@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -101,6 +102,8 @@ class Task:
             model = self.model(site)
         if not isinstance(model, nn.Module):
             raise FlareError(f"model() returned {type(model).__name__}. Return a torch.nn.Module.")
+        if _builds_on_a_module_outside(self.model):  # Each call must give a model of its own.
+            model = deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
         return without_compile_wrappers(model)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
@@ -115,6 +118,14 @@ class Task:
                     f"task.{key} cannot be the text {value!r}. "
                     f"Write it like its default, {json.dumps(default)}."
                 )
+
+
+def _builds_on_a_module_outside(function: object) -> bool:
+    if not inspect.isfunction(function):
+        return hasattr(function, "cache_info")
+    outside = inspect.getclosurevars(function)
+    named = (*outside.globals.values(), *outside.nonlocals.values())
+    return any(isinstance(value, nn.Module) for value in named)
 
 
 def load_task(name_or_file: str) -> Task:

@@ -25,7 +25,7 @@ from flare_common.learning.preflight import check_buffers
 from flare_common.learning.randomness import seeded
 from flare_common.learning.stepping import Stepper, build_optimizers
 from flare_common.model.layout import Role
-from flare_common.model.torch_internals import Norm
+from flare_common.model.torch_internals import Norm, uncompiled
 from flare_common.model.weights import Weights
 from flare_common.protocol import clues
 from flare_common.protocol.wire import round_pb2 as wire
@@ -107,7 +107,8 @@ class TaskLearner(Learner):
         norms = {m: m.momentum for m in model.modules() if isinstance(m, Norm)}
         job = self._training(round, settings.batch_size, CALIBRATION_BATCHES, learns=False)
         try:
-            with job as (batches, _), torch.set_grad_enabled(task.train_step is not None):
+            # Compiled code would be compiled again for each momentum.
+            with job as (batches, _), uncompiled(), torch.set_grad_enabled(bool(task.train_step)):
                 forward: Callable[[Any], object] = partial(task.loss_of, model)
                 if task.train_step:  # Only it knows how the model is called.
                     optimizers = build_optimizers(task, self.weights, self._site)

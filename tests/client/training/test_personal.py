@@ -99,6 +99,13 @@ def test_simulated_devices_share_no_state_of_the_model_object(tmp_path):
     assert simulated.metrics["accuracy"] > 0.95
 
 
+def test_a_model_that_the_task_holds_as_a_global_is_not_shared_either(tmp_path):
+    task = load_task(str(TASK))
+    held = task.seeded_model(Site(), 0)
+    shared = rehearse(replace(task, model=lambda site: held), tmp_path / "held", rounds=5)
+    assert same_weights(shared.export, rehearse(task, tmp_path / "built", rounds=5).export)
+
+
 class Stream(IterableDataset):
     def __init__(self, site):
         self.examples = tiny_task.points(300, site.index)

@@ -124,7 +124,8 @@ class Folding(nn.Linear):
 
 
 def fusing(model, batch):
-    model[0], model[1] = nn.utils.fuse_linear_bn_eval(model[0], model[1]), nn.Identity()
+    if isinstance(model[1], nn.BatchNorm1d):
+        model[0], model[1] = nn.utils.fuse_linear_bn_eval(model[0], model[1]), nn.Identity()
     return {"accuracy": (model(batch[0]).argmax(1) == batch[1]).double().mean()}
 
 

@@ -1,18 +1,17 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
-import numpy as np
-from flare_common.task import Task
-from flare_common.settings import Settings
-from flare_common.model.weights import Weights
-from flare_common.protocol.brief import layout_in, write_brief
 from torch import nn
 
 from flare_common import Site
 from flare_common.model import torch_internals
-from flare_common.task import sgd
+from flare_common.model.weights import Weights
+from flare_common.protocol.brief import layout_in, write_brief
+from flare_common.settings import Settings
+from flare_common.task import Task, sgd
 
 
 def test_the_default_optimiser_gives_the_bits_of_torchs_sgd():
