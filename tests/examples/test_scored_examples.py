@@ -18,6 +18,7 @@ import flare_lab
 from flare_common import Site, Task
 from flare_common.errors import FlareError
 from flare_common.task import load_task
+from rigs.deployment import Deployment, same_weights
 from tests.examples.shell import ROOT, shell
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -126,3 +127,13 @@ def test_a_real_notebook_shows_a_bar_and_then_the_curves():
     bar, picture = (output["data"] for output in notebook.cells[0].outputs if "data" in output)
     assert bar["text/html"].startswith('<progress value="20" max="20">')
     assert "image/png" in picture
+
+
+def test_deployed_it_pools_and_stops_early_as_the_simulation_does(tmp_path):
+    simulated = flare_lab.simulate(example("rare-class"), 2, 500, progress=False)
+    with Deployment(tmp_path, example("rare-class")) as fleet:
+        ends = [fleet.server("--rounds", 500, "--min-devices", 2), *(fleet.device(i, 2) for i in (0, 1))]
+        assert [process.wait(200) for process in ends] == [0, 0, 0]
+    for key in ("round", "metrics", "tables", "coverage"):
+        assert fleet.records()[-1][key] == simulated.history[-1][key]
+    assert same_weights(fleet.run / "model.safetensors", simulated.folder / "model.safetensors")
