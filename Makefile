@@ -50,6 +50,8 @@ bench: peers
 	$(BIN)/python -m benchmarks.fleet_scale
 	$(BIN)/python -m benchmarks.codec --data "$(DATA)"
 	$(BIN)/python -m benchmarks.operations
+	$(BIN)/uv pip install -q -p .venv -c constraints.txt -e '.[peft]'
+	$(BIN)/python -m benchmarks.scoring_and_export
 	$(BIN)/python -m benchmarks.status_page
 	$(BIN)/python -m benchmarks.long_run
 

@@ -126,7 +126,10 @@ def _task_from(task: object) -> Task:
 
 
 class _Unshared:
-    """A notebook's model() often returns layers made in an earlier cell, which must not change."""
+    """A notebook's model() often returns layers made in an earlier cell, which must not change.
+
+    Two calls tell, however deep in its code they are, and frozen layers are copied too.
+    """
 
     def __init__(self, task: Task) -> None:
         self._make = task.model

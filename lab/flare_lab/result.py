@@ -52,7 +52,7 @@ class Result:
         )
 
     def plot(self) -> Figure:
-        """A panel for the training loss, for each metric, and for each last confusion matrix."""
+        """A panel for the training loss, for each metric, and for each of `model`'s matrices."""
         curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
         for record in self.history:
             figures = {"training loss": record["train_loss"]} | record.get("metrics", {})
@@ -61,9 +61,8 @@ class Result:
                 lines.setdefault(name, []).append(
                     (record["round"], math.nan if value is None else value)
                 )
-        tables: dict[str, Any] = next(
-            (r["tables"] for r in reversed(self.history) if "tables" in r), {}
-        )
+        own = (line.get("tables", {}) for line in self.history if line["round"] == self.round)
+        tables: dict[str, Any] = next(own, {})
         matrices = {name: rows for name, rows in tables.items() if isinstance(rows[0], list)}
         titles = [*curves][: max(1, MOST_PANELS - len(matrices))]
         count = len(titles) + len(matrices)

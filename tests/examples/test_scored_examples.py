@@ -132,7 +132,10 @@ def test_a_real_notebook_shows_a_bar_and_then_the_curves():
 def test_deployed_it_pools_and_stops_early_as_the_simulation_does(tmp_path):
     simulated = flare_lab.simulate(example("rare-class"), 2, 500, progress=False)
     with Deployment(tmp_path, example("rare-class")) as fleet:
-        ends = [fleet.server("--rounds", 500, "--min-devices", 2), *(fleet.device(i, 2) for i in (0, 1))]
+        ends = [
+            fleet.server("--rounds", 500, "--min-devices", 2),
+            *(fleet.device(i, 2) for i in (0, 1)),
+        ]
         assert [process.wait(200) for process in ends] == [0, 0, 0]
     for key in ("round", "metrics", "tables", "coverage"):
         assert fleet.records()[-1][key] == simulated.history[-1][key]

@@ -5,6 +5,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp.mod import adaptiveclipping_mod, fixedclipping_mod
 from flwr.serverapp import strategy as flower
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from flare_client import client_app, flare_mod
@@ -201,3 +202,14 @@ def test_a_wrapper_that_needs_dense_replies_is_refused_with_the_reason(
     with pytest.raises(FlareError, match="needs dense replies"):
         train(wrapped, MemoryGrid(app, tmp_path, 2, {"steps": 2}), 1)
     inner.close()
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_patience_ends_a_strategys_run_and_publishes_the_best(tmp_path, wrapped):
+    inner = made(FlareStrategy, tmp_path, TINY_TASK, eval_every=1, best="loss", patience=2)
+    (Delegating(inner) if wrapped else inner).start(task_grid(tmp_path), ArrayRecord(), 12)
+    inner.close()
+    losses = [line["metrics"]["loss"] for line in records(tmp_path / "run")]
+    with safe_open(tmp_path / "run" / "model.safetensors", "pt") as file:
+        assert int(file.metadata()["round"]) == 1 + losses.index(max(losses))
+    assert len(losses) < 12
