@@ -83,7 +83,8 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
+        if "triton" not in sys.modules:  # It would print its frozen objects as leaks, at the exit.
+            gc.freeze()
         gc.enable()
 
 
