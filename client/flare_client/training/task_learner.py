@@ -23,7 +23,7 @@ from flare_common.learning.evaluation import evaluate, scorers_of
 from flare_common.learning.figures import Scores
 from flare_common.learning.preflight import check_buffers
 from flare_common.learning.randomness import seeded
-from flare_common.learning.stepping import Stepper, build_optimizers
+from flare_common.learning.stepping import Stepper, build_optimizers, innermost
 from flare_common.model.layout import Role
 from flare_common.model.torch_internals import Norm, uncompiled
 from flare_common.model.weights import Weights
@@ -100,7 +100,8 @@ class TaskLearner(Learner):
                 self._buffers = {name: buffer.detach().clone() for name, buffer in changed.items()}
             loss = sum(losses) / len(losses)
             told = clues.write_start_loss(losses[0], loss), clues.write_data_scale(magnitude(batch))
-            return Trained(loss, examples, {}, stepper.noised, (0, 0) if stepper.noised else told)
+            private = stepper.noised or any(o is not innermost(o) for o in optimizers)
+            return Trained(loss, examples, {}, stepper.noised, (0, 0) if private else told)
 
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         task, model = self._task, self.weights.model

@@ -88,14 +88,16 @@ def test_under_opacus_an_update_knows_nothing_that_the_clipping_hid(tmp_path):
         inputs = tiny_task.points(64, 0).tensors[0]
         task = task_with(
             model=lambda site: GradSampleModule(tiny_task.model(site)),
-            train_data=lambda site: [(row, label) for row in inputs],
+            train_data=lambda site: [(row * (1 + 9 * label), label) for row in inputs],
             optimizer=optimizer,
         )
         sent = []
         with Rig(tmp_path / str(label), 1, task) as rig:
-            rig.tamper = lambda node, reply: sent.append(reply.update.payload) or reply
+            rig.tamper = lambda node, reply: sent.append(reply.update) or reply
             rig.serve(rounds=5).until()
-        return [payload for payload in sent if payload]
+        for update in sent:
+            update.ClearField("loss")  # The manual says that this has no noise.
+        return [update for update in sent if update.payload]
 
     assert len(first := updates(0)) == 5 and first == updates(1)
 
