@@ -300,13 +300,13 @@ def test_a_device_learns_to_leave_when_the_path_forgets(rig, caplog):
 
 
 def test_training_that_outlasts_a_proxys_patience_counts(rig, caplog):
-    events = rig.start(Timing(heartbeat=30, probe=0.5), closes_after=0.6)
+    events = rig.start(Timing(heartbeat=30, probe=0.5), closes_after=2)
     trained = threading.Event()
     _, node = rig.join(answer=lambda frame: Answer(b"%d" % trained.wait(WAIT)))
     eventually(lambda: "closes connections after" in caplog.text)
     eventually(lambda: events.queue.qsize() == 4)
     assert [type(events.queue.get()) for _ in range(4)] == [Left, Joined] * 2
-    threading.Timer(2, trained.set).start()
+    threading.Timer(4.5, trained.set).start()
     assert events.ask(node, b"") == b"1"
     assert rig.relay.connections == 3
 

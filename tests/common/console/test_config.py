@@ -62,9 +62,9 @@ def test_an_absurd_value_from_python_is_refused_in_a_line():
     for _ in range(3000):
         deep = [deep]
     endless["self"] = endless
-    long = "9" * 5000
+    long, names = "9" * 5000, {"algorithm", "app", "init", "best", "label", "processor"}
     for value in (deep, endless, 10**5000, long, f"{long}B", f"{long[:15]}GB", f"{long[:15]}w"):
-        for key in Settings.model_fields.keys() - {"algorithm", "app", "init"}:
+        for key in Settings.model_fields.keys() - (names if isinstance(value, str) else set()):
             with pytest.raises(FlareError, match=f"^{key}.{{,250}}$"):
                 combine(Settings, {key: value})
 
