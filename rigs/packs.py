@@ -55,6 +55,6 @@ class Field(Deployment):
     def export(self, index):
         return self.folder / f"export-{index}.safetensors"
 
-    def trusting_device(self, index, count, **where):
+    def trusting_device(self, index, count, *arguments, **where):
         given = "--trust", self.public_key, "--stay", "--export", self.export(index)
-        return self.device(index, count, *given, **where)
+        return self.device(index, count, *given, *arguments, **where)

@@ -5,6 +5,7 @@ import time
 
 import psutil
 
+from flare_client.link.allowance import Allowance
 from flare_lab.relay import Relay
 from rigs.deployment import same_weights, wait_until
 from rigs.packs import OTHER_MODEL, Field
@@ -60,7 +61,9 @@ def test_a_device_killed_all_through_a_change_of_task_comes_back(tmp_path):
                 device.kill()
                 device.wait()
                 wait_until(lambda: not any(map(is_working, workers)), 20)
-            return field.trusting_device(0, 1, address=f"127.0.0.1:{slow.port}")
+            return field.trusting_device(
+                0, 1, "--allowance", "9MB", address=f"127.0.0.1:{slow.port}"
+            )
 
         server, device = field.serve("first", "", "--rounds", 3), restarted()
         assert server.wait(200) == 0
@@ -81,6 +84,7 @@ def test_a_device_killed_all_through_a_change_of_task_comes_back(tmp_path):
         assert server.wait(200) == 0
         assert same_weights(field.export(0), field.run / "model.safetensors")
         assert sum(line["down_bytes"] for line in field.records()) < held() + 5 * 30_000
+        assert held() < Allowance(state.parent, 9_000_000).spent < 2 * held()
 
 
 def is_working(process):

@@ -43,8 +43,9 @@ class WrongServer(Lost):
 
 
 def installed_software() -> str:
-    ours, torch = metadata.version("flare-fl"), metadata.version("torch")
-    return f"flare-fl {ours}, torch {torch}, Python {platform.python_version()}"
+    found = (next(iter(metadata.distributions(name=name)), None) for name in ("flare-fl", "torch"))
+    versions = [f"{package.name} {package.version}" for package in found if package]
+    return ", ".join([*versions, f"Python {platform.python_version()}"])
 
 
 async def shake_hands(

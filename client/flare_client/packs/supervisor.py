@@ -75,7 +75,12 @@ class Supervisor:
             raise
         except (FlareError, DecodeError) as error:
             text, wrong_server = printable(str(error)), isinstance(error, WrongServerError)
+        if wrong_server or not self._options.stay:
             return replace(_failing(request, text), fatal=text, wrong_server=wrong_server)
+        log.error("%s This device waits for the next run.", text)
+        self.dismiss_worker()
+        self._refusal = text, self._clock() + FORGET_SECONDS
+        return _failing(request, text)
 
     def idle(self) -> None:
         """The worker keeps its own time."""
@@ -94,16 +99,9 @@ class Supervisor:
             self._change_to(request.brief)
         if self._refusal and self._clock() < self._refusal[1]:
             return _failing(request, self._refusal[0])
-        try:
-            if self._worker is None and (offset := self._download(request)) is not None:
-                return _saying(request, wire.Reply(wants_pack=offset))
-            return self._join(request)
-        except FlareError as error:
-            self.dismiss_worker()
-            if not self._options.stay or isinstance(error, TransientError):
-                raise
-            log.error("%s This device waits for the next run.", error)
-            return self._refuse(request, str(error))
+        if self._worker is None and (offset := self._download(request)) is not None:
+            return _saying(request, wire.Reply(wants_pack=offset))
+        return self._join(request)
 
     def _change_to(self, brief: wire.Brief) -> None:
         if error := self.dismiss_worker():
@@ -136,10 +134,6 @@ class Supervisor:
                 continue
             if answer is None:
                 return self._lost(request)
-            reply = wire.Reply.FromString(answer.frame)
-            if reply.HasField("failure"):  # The worker has logged why.
-                self.dismiss_worker()
-                return answer if answer.fatal else self._refuse(request, reply.failure.text)
             self._joined = True
             return replace(answer, pack=self._title)
 
@@ -156,12 +150,7 @@ class Supervisor:
         try:
             answer = self._worker and self._worker.ask(frame, self._overtaken)
         except Died as death:
-            try:
-                self._note(death)
-            except FlareError as error:
-                if not self._options.stay:
-                    raise
-                self._refuse(request, str(error))
+            self._note(death)
             if request.WhichOneof("job") in ("train", "calibrate", "validate"):
                 return _failing(request, f"The task's process {death}.")
             answer = None
@@ -172,8 +161,7 @@ class Supervisor:
 
     def _lost(self, request: wire.Request) -> Answer:
         """The server will greet this device again."""
-        if error := self.dismiss_worker():
-            raise error
+        self.close()
         return _saying(request, wire.Reply(lost=_EMPTY))
 
     def _note(self, death: Died) -> None:
@@ -185,10 +173,6 @@ class Supervisor:
                 f"The task's process has ended {MOST_DEATHS} times, and last it {death}. "
                 "Try the task with 'flare-client check --task'."
             )
-
-    def _refuse(self, request: wire.Request, cause: str) -> Answer:
-        self._refusal = printable(cause), self._clock() + FORGET_SECONDS
-        return _failing(request, self._refusal[0])
 
 
 def _saying(request: wire.Request, reply: wire.Reply) -> Answer:

@@ -34,10 +34,11 @@ class Worker:
         self._said: queue.SimpleQueue[Answer | FlareError] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, name="worker", daemon=True)
         self._listener.start()
-        self._send((options, task))
+        # Whether to stay after a failure is for the supervisor to decide.
+        self._send((options.model_copy(update={"stay": False}), task))
 
     def ask(self, frame: bytes, give_up: Callable[[], bool]) -> Answer | None:
-        """None means that it has given up waiting."""
+        """Raises what keeps the task from going on. None means that it has given up waiting."""
         self._send(frame)
         while not give_up():
             ended = self._process.poll()
@@ -45,6 +46,8 @@ class Worker:
                 said = self._said.get(timeout=_POLL_SECONDS)
                 if isinstance(said, FlareError):
                     raise said
+                if said.fatal:
+                    raise FlareError(said.fatal)
                 return said
             if ended is not None:
                 raise Died(_cause(ended))

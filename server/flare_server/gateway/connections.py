@@ -129,6 +129,7 @@ class Connections:
             now = time.monotonic()
             for presence in [p for p in self._present.values() if p.deadline < now]:
                 self._remove(presence, Refusal.SILENT)
+            await self._keep_register(self._contacts.take())
             if self._fleet is None:
                 continue
             try:
@@ -142,7 +143,6 @@ class Connections:
                 if outcast or identity not in self._reported_revoked:
                     self._deliver(Revoked(_node(identity), identity))
             self._reported_revoked = revoked
-            await self._keep_register(self._contacts.take())
 
     async def _keep_register(self, contacts: dict[str, Contact]) -> None:
         if self._fleet is None:

@@ -9,7 +9,9 @@ import threading
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from typer.testing import CliRunner
 
+from flare_client import cli, main
 from flare_client.link.responder import Answer
 from flare_client.options import Options
 from flare_client.packs import supervisor
@@ -141,6 +143,7 @@ def test_a_task_that_keeps_dying_is_given_up_for_an_hour(bench):
         assert bench.offer(pack) == ""
         bench.deaths = 1
         assert "exited with 3" in bench.request(train=wire.Train()).failure.text
+        assert not bench.answer.fatal
         assert bench.request(train=wire.Train()).HasField("lost")
     assert "ended 3 times" in bench.offer(pack)
     assert len(bench.started) == 3
@@ -178,6 +181,19 @@ def test_a_kill_between_any_two_lines_of_a_change_of_task_is_outlived(bench):
         assert bench.offer(new) == ""
         assert bench.started[-1] == {"task.py": b"pass", **dict(NOISE)}
         assert "no newer" in bench.offer(old)
+
+
+@pytest.mark.parametrize(
+    ("toml", "flags", "keys"),
+    [('"a"', "", "a"), ('["a", "b"]', "", "ab"), ('"a"', "--trust b --trust c", "bc")],
+)
+def test_keys_come_from_flags_or_else_from_the_file(tmp_path, monkeypatch, toml, flags, keys):
+    given = []
+    monkeypatch.setattr(cli, "stop_on_signals", threading.Event)
+    monkeypatch.setattr(main, "run_device", lambda options, stop: given.extend(options.trust))
+    (config := tmp_path / "device.toml").write_text(f"trust = {toml}")
+    CliRunner().invoke(cli.app, ["--config", str(config), *flags.split()])
+    assert [*map(str, given)] == [*keys]
 
 
 def test_the_supervisor_loads_no_torch():
