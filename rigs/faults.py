@@ -1,4 +1,4 @@
-"""Any task whose data is a TensorDataset of inputs and targets, with some devices gone wrong."""
+"""Any task whose data slices into inputs and targets, with some devices gone wrong."""
 
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ def with_fault(task, fault, faulty, classes=10):
     """`fault` is a key of LABELS or INPUTS, or "noise". `faulty` holds the devices' indices."""
 
     def train_data(site):
-        inputs, targets = task.train_data(site).tensors
+        inputs, targets = task.train_data(site)[:]
         if site.index in faulty and fault in LABELS:
             targets = LABELS[fault](targets, classes, torch.Generator().manual_seed(site.index))
         if site.index in faulty and fault in INPUTS:

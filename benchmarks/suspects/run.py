@@ -117,7 +117,7 @@ def measure(case, seed, data):
     task = whole = load_task(str(name))
 
     def less_data(site):
-        tensors = whole.train_data(site).tensors
+        tensors = whole.train_data(site)[:]
         return TensorDataset(*(tensor[:: site.index + 1] for tensor in tensors))
 
     if case.unequal:

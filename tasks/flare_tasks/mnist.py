@@ -2,12 +2,14 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field
-from torch.utils.data import TensorDataset
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
 
 from flare_common import Site
 from flare_common.errors import FlareError
@@ -25,19 +27,31 @@ class MnistOptions(LabelledOptions):
     examples: int = Field(6000, ge=1)
 
 
-def device_share(site: Site, options: MnistOptions) -> TensorDataset:
+class Digits(Dataset[tuple[Tensor, Tensor]]):
+    """Indexed like a TensorDataset, in a quarter of the memory: pixels stay bytes until drawn."""
+
+    def __init__(self, images: Bytes, labels: Bytes) -> None:
+        self._images, self._labels = images[:, None], torch.from_numpy(labels.astype(np.int64))
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, rows: Any) -> tuple[Tensor, Tensor]:
+        pixels = np.divide(self._images[rows], 255, dtype=np.float32)
+        return torch.from_numpy(pixels), self._labels[rows]
+
+    def __getitems__(self, rows: list[int]) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(*self[rows], strict=True))
+
+
+def device_share(site: Site, options: MnistOptions) -> Digits:
     images, labels = _read(site, "train", options.examples)
     rows = share(labels.astype(np.int64), site, options)
-    return _dataset(images[rows], labels[rows])
+    return Digits(images[rows], labels[rows])
 
 
 def test_set(site: Site, options: MnistOptions) -> TensorDataset:
-    return _dataset(*_read(site, "t10k", options.test_examples))
-
-
-def _dataset(images: Bytes, labels: Bytes) -> TensorDataset:
-    pixels = torch.from_numpy(np.divide(images, 255, dtype=np.float32))
-    return TensorDataset(pixels.unsqueeze(1), torch.from_numpy(labels.astype(np.int64)))
+    return TensorDataset(*Digits(*_read(site, "t10k", options.test_examples))[:])
 
 
 def _read(site: Site, part: str, limit: int | None) -> tuple[Bytes, Bytes]:

@@ -13,7 +13,7 @@ def model(site: Site) -> nn.Module:
     return network(read_options(mnist.MnistOptions, site))
 
 
-def train_data(site: Site) -> TensorDataset:
+def train_data(site: Site) -> mnist.Digits:
     return mnist.device_share(site, read_options(mnist.MnistOptions, site))
 
 

@@ -15,7 +15,7 @@ def options_at(site: Site) -> PaperMnistOptions:
     return read_options(PaperMnistOptions, site)
 
 
-def train_data(site: Site) -> TensorDataset:
+def train_data(site: Site) -> mnist.Digits:
     return mnist.device_share(site, options_at(site))
 
 

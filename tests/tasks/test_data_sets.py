@@ -16,6 +16,7 @@ from torchvision.datasets import CIFAR10, MNIST
 
 from flare_common import Site
 from flare_common.errors import FlareError
+from flare_common.learning.batches import make_batch
 from flare_common.task import load_task
 from flare_tasks import downloads, shakespeare
 from tests.tasks import made_up_data
@@ -39,7 +40,7 @@ def home(tmp_path_factory, monkeypatch):
 
 def train(task, data, index=0, count=1, **options):
     site = Site(data=data, index=index, count=count, options=options)
-    return load_task(task).train_data(site).tensors
+    return load_task(task).train_data(site)[:]
 
 
 def md5(path):
@@ -55,6 +56,16 @@ def test_devices_share_the_first_examples_of_mnist(tmp_path):
     assert torch.equal(labels, numbers % 10)
     assert images.max() == 1
     assert len(load_task("mnist-cnn").test_data(Site(data=tmp_path))) == 40
+
+
+def test_a_batch_of_mnist_is_its_examples(tmp_path):
+    made_up_data.write_mnist(tmp_path)
+    task, rows = load_task("mnist-cnn"), [5, 0, 5]
+    data = task.train_data(Site(data=tmp_path))
+    images, labels = make_batch(task, data, rows, torch.device("cpu"))
+    assert images.shape == (3, 1, 28, 28)
+    assert (images[:, 0, 0, 0] * 255).round().tolist() == labels.tolist() == rows
+    assert images[0].equal(data[5][0])
 
 
 @pytest.mark.parametrize("inner", ["MNIST", "MNIST/raw"])
