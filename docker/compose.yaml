@@ -25,6 +25,12 @@ services:
       - |
         python -c 'import pathlib, flare_lab.digits as d; d.write_digits(pathlib.Path("/data"))'
         flare-server invite --devices ${DEVICES:-5} >/data/invite.txt
+        # The server never sees the private key.
+        [ -e /data/task.flare ] || {
+          flare-server keygen /tmp/key && cp /tmp/key.pub /data/
+          flare-server pack /source/tasks/flare_tasks/mnist_cnn.py --key /tmp/key --output /data/task.flare
+          rm /tmp/key
+        }
 
   superlink:
     <<: *process
@@ -34,7 +40,7 @@ services:
     command:
       - superlink-run
       - >-
-        task="mnist-cnn" run="/state/run" data="/data" threads=1
+        task="/data/task.flare" run="/state/run" data="/data" threads=1
         min-devices=${DEVICES:-5} rounds="${ROUNDS-200}" set="${SETTINGS:-}"
 
   device:
@@ -43,6 +49,8 @@ services:
     build: {<<: *build, target: device}
     deploy:
       replicas: ${DEVICES:-5}
+    mem_limit: ${DEVICE_MEMORY:-0}
+    memswap_limit: ${DEVICE_MEMORY:-0}
     environment:
       DEVICES: ${DEVICES:-5}
     # /state has no name, so each replica gets its own.
@@ -50,7 +58,7 @@ services:
     entrypoint: /source/docker/testbed-device
     command: >-
       --server superlink:9092 --invite /data/invite.txt --data /data --threads 1
-      --export /state/model.safetensors
+      --trust /data/key.pub --export /state/model.safetensors
 
 networks:
   default:

@@ -48,10 +48,13 @@ def parse_records(text: str) -> list[Record]:
     return [json.loads(line) for line in text.splitlines() if line.endswith("}")]
 
 
-def weights_in(model: Path) -> bytes:
-    """A safetensors file without its header, whose metadata differs between writers."""
+def weights_in(model: Path) -> dict[str, bytes]:
+    """A safetensors file's tensors by name. Their order and the metadata differ between writers."""
     data = model.read_bytes()
-    return data[8 + int.from_bytes(data[:8], "little") :]
+    start = 8 + int.from_bytes(data[:8], "little")
+    header, body = json.loads(data[8:start]), data[start:]
+    header.pop("__metadata__", None)
+    return {name: body[slice(*tensor["data_offsets"])] for name, tensor in header.items()}
 
 
 class Testbed:
@@ -166,7 +169,11 @@ def judge(bed: Testbed, folder: Path) -> None:
     if [r["time"] for r in records[: len(bed.records)]] != [r["time"] for r in bed.records]:
         raise Failure("A round that the server had reported was lost.")
     with tempfile.TemporaryDirectory() as scratch:
+        docker("cp", f"{bed.server}:/data/task.flare", pack := Path(scratch, "task.flare"))
         for device in bed.devices:
+            docker("cp", f"{device}:/state/packs", fetched := Path(scratch, f"{device}-packs"))
+            if [file.read_bytes() for file in fetched.glob("*.flare")] != [pack.read_bytes()]:
+                raise Failure(f"{device} has not fetched the task's pack.")
             docker("cp", f"{device}:/state/model.safetensors", copy := Path(scratch, device))
             if weights_in(copy) != weights_in(folder / "model.safetensors"):
                 raise Failure(f"{device} does not hold the server's final model.")
@@ -174,8 +181,8 @@ def judge(bed: Testbed, folder: Path) -> None:
     up, down = (sum(r[key] for r in records) / updates for key in ("up_bytes", "down_bytes"))
     print(
         f"Accuracy {accuracy:.1%} after {len(records)} rounds. All {bed.count} devices hold the "
-        f"server's model, bit for bit.\nPayload per update: {up:.0f} B up, {down:.0f} B down. "
-        f"The run's folder is {folder}."
+        f"server's pack and model, bit for bit.\nPayload per update: {up:.0f} B up, "
+        f"{down:.0f} B down. The run's folder is {folder}."
     )
     if accuracy < TARGET_ACCURACY:
         raise Failure(f"That is short of {TARGET_ACCURACY:.0%}. Try more ROUNDS.")
