@@ -102,8 +102,13 @@ class Task:
             model = self.model(site)
         if not isinstance(model, nn.Module):
             raise FlareError(f"model() returned {type(model).__name__}. Return a torch.nn.Module.")
-        if _builds_on_a_module_outside(self.model):  # Each call must give a model of its own.
-            model = deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
+        # Each call must give a model of its own. A small device cannot build two on the off chance.
+        if _may_hold_a_module(self.model, set()):
+            with seeded(seed):
+                shares = share_parts(model, self.model(site))
+            if shares:
+                frozen = {id(p): p for p in model.parameters() if not p.requires_grad}
+                model = deepcopy(model, frozen)
         return without_compile_wrappers(model)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
@@ -120,12 +125,28 @@ class Task:
                 )
 
 
-def _builds_on_a_module_outside(function: object) -> bool:
-    if not inspect.isfunction(function):
-        return hasattr(function, "cache_info")
-    outside = inspect.getclosurevars(function)
-    named = (*outside.globals.values(), *outside.nonlocals.values())
-    return any(isinstance(value, nn.Module) for value in named)
+def share_parts(one: nn.Module, other: nn.Module) -> bool:
+    return not {*one.modules(), *one.parameters()}.isdisjoint(
+        {*other.modules(), *other.parameters()}
+    )
+
+
+def _may_hold_a_module(value: object, seen: set[object]) -> bool:
+    """Whether it is a module or a cache, or a function that names one, if only through helpers."""
+    if not inspect.isfunction(value):
+        return isinstance(value, nn.Module) or hasattr(type(value), "cache_info")
+    seen.add(value)
+    outside = inspect.getclosurevars(value)
+    own = [
+        named
+        for named in outside.globals.values()
+        if not inspect.isfunction(named) or named.__globals__ is value.__globals__
+    ]
+    return any(
+        _may_hold_a_module(named, seen)
+        for named in (*own, *outside.nonlocals.values())
+        if not (inspect.isfunction(named) and named in seen)
+    )
 
 
 def load_task(name_or_file: str) -> Task:

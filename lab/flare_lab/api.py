@@ -25,7 +25,7 @@ from flare_common.console.progress import LogHandler, Meter
 from flare_common.errors import FlareError
 from flare_common.settings import Settings
 from flare_common.site import Site
-from flare_common.task import Task, from_module, load_task
+from flare_common.task import Task, from_module, load_task, share_parts
 from flare_lab import simulation
 from flare_lab.result import Result
 from flare_server.exporting.choosing import Choice
@@ -138,7 +138,7 @@ class _Unshared:
     def __call__(self, site: Site) -> nn.Module:
         model = self._make(site)
         if self._shares is None and isinstance(model, nn.Module):
-            self._shares = not {*model.parameters()}.isdisjoint(self._make(site).parameters())
+            self._shares = share_parts(model, self._make(site))
         return deepcopy(model) if self._shares else model
 
 

@@ -58,8 +58,10 @@ class AppTask:
 
 
 def starting_from(arrays: ArrayRecord, task: Task) -> Task:
+    make = task.model  # Named here, so that `seeded_model` sees whether it holds a module.
+
     def model(site: Site) -> nn.Module:
-        module = task.model(site)
+        module = make(site)
         try:
             module.load_state_dict(tensors_in(arrays))
         except RuntimeError as error:
