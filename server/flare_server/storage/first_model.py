@@ -1,6 +1,6 @@
 """The model that a run begins with."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,17 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from flare_common.errors import DamagedFileError, FlareError
+from flare_common.model.structure import personal_tensors
 from flare_server.storage.base_model import Base
 from flare_server.storage.model_file import Checksums, ModelFile, checksums_of
 
 
-def load_init(model: nn.Module, path: Path) -> set[str]:
+def load_init(model: nn.Module, path: Path, personal: Sequence[str] = ()) -> set[str]:
     """Returns the names of the untrained tensors that the file has changed."""
     before = _untrained(model)
+    # No device gets the file's, and neither a resumed server nor its scorer reads it.
+    own = personal_tensors(model, personal).values()
+    spared = [(tensor, tensor.detach().clone()) for tensor in own if not is_lazy(tensor)]
     try:
         path.open("rb").close()  # The loaders do not all say why they cannot.
         if path.suffix.lower() in (".pt", ".pth", ".bin"):
@@ -32,6 +36,8 @@ def load_init(model: nn.Module, path: Path) -> set[str]:
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]
         raise FlareError(f"--init {path} does not fit the task's model. {cause}") from error
+    for tensor, made in spared:
+        tensor.detach().copy_(made)
     for name, parameter in model.named_parameters():
         if not parameter.isfinite().all():
             raise FlareError(f"--init {path} holds NaN or infinity in '{name}'.")

@@ -115,7 +115,7 @@ def _first_model(
 ) -> Weights:
     with reading_data(site.data):
         module = task.seeded_model(site, seed)
-    changed = load_init(module, init) if init else set()
+    changed = load_init(module, init, task.personal) if init else set()
     weights = task.weights_of(module, site)
     if base:
         frozen = {spec.name: weights.tensor(spec) for spec in weights.layout.having(Role.FROZEN)}

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_model
+from safetensors.torch import load_file, load_model, save_model
 
 from flare_common.site import Site
 from flare_server.exporting.export import export
@@ -74,3 +74,23 @@ def test_a_real_server_goes_on_beside_a_minute_of_scoring_and_stops_promptly(tmp
         assert server.wait(60) == 0
         assert time.monotonic() - asked < 30  # Scoring alone would take longer.
         assert (fleet.run / "model.safetensors").exists()
+
+
+def test_a_run_from_init_publishes_the_personal_tensors_that_it_scored(rig):
+    save_model(first := tiny_task.model(Site()), init := rig.folder / "init.safetensors")
+    rig.task = replace(
+        rig.task, personal=["2.*"], metrics=lambda model, batch: {"bias": model[2].bias[0]}
+    )
+    for node in rig.devices:
+        rig.boot(node)
+    made = rig.task.seeded_model(Site(), 0)[2].bias
+    assert not made.equal(first[2].bias)
+    for rounds in (2, 4):
+        rig.serve(nodes=[], rounds=rounds, init=init)
+        rig.server = Coordinator(rig.run, lambda: rig.now, scores_beside=True)
+        for node in rig.devices:
+            rig.connect(node)
+        scored = rig.until().records()[-1]["metrics"]["bias"]
+        rig.server.scorer.close()
+        assert scored == pytest.approx(made[0].item())
+        assert load_file(rig.run.folder / "model.safetensors")["2.bias"].equal(made)
