@@ -116,4 +116,5 @@ class Coordinator:
                 break
             yield from training.train(poller, scorer, divergence)
         yield from self._settle(math.inf)
+        divergence.before_finishing()
         yield from finishing.finish(poller)

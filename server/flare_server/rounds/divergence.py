@@ -34,9 +34,13 @@ class Divergence:
         run = self._run
         self._attempts, self._witnesses = 0, set()
         self._exploded = self._exploded + 1 if run.exploded else 0
-        if self._exploded == EXPLODED_ROUNDS or (run.exploded and run.complete):
-            first, loss = run.journal.facts.first_loss, run.record["train_loss"]
-            raise DivergedRunError(run.round, f"the loss has gone from {first:.3g} to {loss:.3g}")
+        if self._exploded == EXPLODED_ROUNDS:
+            raise self._explosion()
+
+    def before_finishing(self) -> None:
+        """Patience or a strategy may make a round the last after it has been reported."""
+        if self._run.exploded and self._run.round not in self._run.kept.rounds():
+            raise self._explosion()
 
     def after_failed_attempt(self, poll: Poll, last: bool) -> None:
         """One device's word does not end the run while others that could train are yet to try."""
@@ -54,3 +58,8 @@ class Divergence:
         if self._attempts >= DIVERGED_ATTEMPTS and (agreed or last):
             text = next(iter(failures.values())).text
             raise DivergedRunError(poll.round + 1, f"every device reports {text!r}")
+
+    def _explosion(self) -> DivergedRunError:
+        run = self._run
+        first, loss = run.journal.facts.first_loss, run.record["train_loss"]
+        return DivergedRunError(run.round, f"the loss has gone from {first:.3g} to {loss:.3g}")

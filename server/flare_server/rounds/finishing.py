@@ -3,6 +3,7 @@
 import logging
 import math
 
+from flare_common.console.progress import format_duration
 from flare_server.rounds.deadlines import SLACK
 from flare_server.rounds.evaluating import FINAL_CALIBRATING_DEVICES, calibrate, measure_buffers
 from flare_server.rounds.poll import Phase, Poll
@@ -32,14 +33,19 @@ def finish(poller: Poller) -> Phase:
     poll = Poll("finish", run.round)
     poller.sessions.ask_all(poll, {d for d in recent if d.finished != run.round})
 
+    # Devices may have been told to rest before it was known that the run ends.
+    back_at = poller.sessions.rests_end
+    if back_at > opened and poll.awaited - here.keys():
+        log.info("Resting devices get the final model in %s.", format_duration(back_at - opened))
+
     def patience(device: DeviceRecord) -> float:
         session = here.get(device)
         if device in poll.answers or (session.parked if session else device not in poll.awaited):
             return -math.inf
-        since = max(device.last_contact, poller.began, session.asked_at if session else 0)
+        since = max(device.last_contact, poller.began, session.asked_at if session else back_at)
         if not (session and session.catch_up):
             # Or a device that crashes each time it joins would hold the server for ever.
-            since = min(since, opened + FINISH_GRACE)
+            since = min(since, max(opened, back_at) + FINISH_GRACE)
         return since + max(FINISH_GRACE, SLACK * device.seconds)
 
     while waiting := poll.awaited | (here.keys() - poll.answers.keys()):

@@ -19,7 +19,7 @@ class Patience:
         self._run, self._both_sides = run, both_sides
         self._scored: dict[int, Scored] = {}
         self._named_rightly = not (run.settings.best or run.settings.patience)
-        self._exhausted = False
+        self.exhausted = False
         if not self._named_rightly:
             for record in MetricsFile(run.folder).records():
                 if record["round"] <= run.round:  # A backup may have taken later ones back.
@@ -38,7 +38,7 @@ class Patience:
 
     def end_if_exhausted(self) -> None:
         run = self._run
-        if not self._exhausted or run.complete:
+        if not self.exhausted or run.complete:
             return
         evaluations = count_of(run.settings.patience or 0, "evaluation")
         log.info("Round %d is the last: %s brought no better model.", run.round, evaluations)
@@ -55,4 +55,4 @@ class Patience:
         settings, scored = self._run.settings, [self._scored[r] for r in sorted(self._scored)]
         ranking = Ranking(scored, self._run.journal.facts.ranked_by)
         self._named_rightly |= bool(ranking.name)
-        self._exhausted |= bool(settings.patience and ranking.since_a_gain >= settings.patience)
+        self.exhausted |= bool(settings.patience and ranking.since_a_gain >= settings.patience)

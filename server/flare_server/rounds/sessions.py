@@ -77,6 +77,8 @@ class Sessions:
         """Those whose replica is whole, though perhaps some rounds old."""
         self.nodes: dict[DeviceRecord, int] = {}
         """Where each device is, or was last."""
+        self.rests_end = 0.0
+        """When the longest rest that a device has been told of is over."""
         self._run = run
         self._polls = polls
         self._clock = clock
@@ -201,6 +203,7 @@ class Sessions:
         if open_poll := self._polls.current:
             request.rest = int(max(0, open_poll.quiet_until - self._clock()))
             session.rests_until = open_poll.quiet_until
+            self.rests_end = max(self.rests_end, open_poll.quiet_until)
         if (session.exports or (poll and poll.job == "validate")) and self._lacks_buffers(session):
             request.buffers.CopyFrom(write_buffers(self._run.model.buffers, self._run.layout))
             session.buffers_round = self._run.round

@@ -38,7 +38,8 @@ def train(poller: Poller, scorer: Scorer, divergence: Divergence) -> Phase:
         yield opens
     number, opened, algorithm = run.round + 1, clock(), run.model.algorithm
     limit = algorithm.compressor(run.layout, algorithm.settings_at(settings, run.loss_ratio)).limit
-    more_jobs = number == settings.rounds or (scorer.due(number) and scorer.needs_devices)
+    last = number == settings.rounds or scorer.patience.exhausted
+    more_jobs = last or (scorer.due(number) and scorer.needs_devices)
     for attempt in count(1):
         poll = Poll("train", run.round, limit=limit)
         if settings.sample < 1 and (among := poller.candidates()):

@@ -116,3 +116,32 @@ def test_patience_with_no_data_to_score_is_refused(rig):
     rig.task = replace(rig.task, test_data=None)
     with pytest.raises(FlareError, match="Add test_data or validation_data"):
         rig.serve(patience=2)
+
+
+def test_devices_that_rest_when_patience_ends_the_run_still_get_the_final_model(rig):
+    settings = {"rounds": 30, "eval_every": 1, "best": "dice", "patience": 3, "every": "30m"}
+    scripted(rig, on_devices=True).serve(**settings)
+    rig.until(lambda: rig.run.round == 7 and rig.requests[-1][1].HasField("validate"))
+    rest = rig.requests[-1][1].rest
+    assert rest > 1700
+    rig.until(lambda: rig.record_of(0) in rig.server.poller.polls.current.answers)
+    rig.disconnect(0)
+    back_at = rig.now + rest
+    rig.until(lambda: rig.run.complete and rig.server.wake_at > back_at)
+    assert not rig.server.done
+    assert published(rig) == 6
+    rig.now = back_at
+    rig.connect(0)
+    assert rig.until().record_of(0).finished == 7
+
+
+def test_patience_does_not_complete_a_run_that_has_exploded(rig):
+    def exploding(node, reply):
+        if reply.HasField("update") and rig.run.round >= 6:
+            reply.update.loss = 1e9
+        return reply
+
+    scripted(rig).tamper = exploding
+    with pytest.raises(FlareError, match="diverged in round 7"):
+        rig.serve(rounds=30, eval_every=1, best="dice", patience=3).until()
+    assert (published(rig), rig.run.kept.rounds()[-1]) == (6, 6)
