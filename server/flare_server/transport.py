@@ -17,12 +17,16 @@ class Joined:
 
 @dataclass(frozen=True, slots=True)
 class Received:
+    """A device has sent a frame."""
+
     node: int
     frame: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Left:
+    """A device can no longer be reached."""
+
     node: int
 
 
@@ -38,6 +42,8 @@ Event = Joined | Received | Left | Revoked
 
 
 class Transport(Protocol):
+    """What carries frames between a server and its devices."""
+
     def attach(self, deliver: Callable[[Event], None]) -> None:
         """Report every event from now on, from any thread, starting with who is already there."""
 

@@ -18,7 +18,7 @@ settings = {"steps": 25, "batch_size": 500, "tau": 0.05, "tau_decay": 1.01, "pul
 
 
 class VggOptions(LabelledOptions, PaperOptions):
-    pass
+    """The split's options and the paper's."""
 
 
 def network(site: Site, depths: Sequence[int]) -> nn.Module:

@@ -24,6 +24,8 @@ Bytes = NDArray[np.uint8]
 
 
 class MnistOptions(LabelledOptions):
+    """How many of the images a fleet shares, and how."""
+
     examples: int = Field(6000, ge=1)
 
 

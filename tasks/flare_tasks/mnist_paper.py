@@ -8,7 +8,7 @@ from flare_tasks.options import PaperOptions, read_options
 
 
 class PaperMnistOptions(mnist.MnistOptions, PaperOptions):
-    pass
+    """MNIST's options and the paper's."""
 
 
 def options_at(site: Site) -> PaperMnistOptions:

@@ -13,10 +13,12 @@ settings = {"steps": 8, "batch_size": 8, "tau": 0.01, "tau_decay": 1.01, "pull_s
 
 
 class GruOptions(shakespeare.TextOptions, PaperOptions):
-    pass
+    """The text's options and the paper's."""
 
 
 class NextCharacter(nn.Module):
+    """A GRU that predicts each character from those before it."""
+
     def __init__(self, embedding: int, units: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(len(shakespeare.ALPHABET), embedding)

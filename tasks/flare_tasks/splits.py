@@ -18,6 +18,8 @@ Rows = NDArray[np.int64]
 
 
 class LabelledOptions(Options):
+    """How a labelled data set is split among devices."""
+
     split: Annotated[Literal["even", "shards", "dirichlet"], ANY_CASE] = "even"
     shards: int = Field(2, ge=1, le=1000)
     alpha: float = Field(0.5, ge=0.001)

@@ -21,6 +21,8 @@ _ENDLESS_KEY = re.compile(r"""(\.[ \t]*+([\w-]++|"(\\.|[^"\\\n])*+"|'[^'\n]*+')[
 
 
 class Frozen(BaseModel):
+    """Settings or options that never change, and refuse a key that they do not know."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True
     )

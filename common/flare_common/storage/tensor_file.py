@@ -38,6 +38,8 @@ def write_safetensors(
 
 
 class TensorFile:
+    """Reads what `write_tensors` wrote, and checks each tensor against its checksum."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._opened() as file:
