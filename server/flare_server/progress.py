@@ -23,7 +23,7 @@ class Progress:
     """A bar on a terminal, or lines in a log. Evaluated rounds get a line in both."""
 
     def __init__(self, rounds: int | None, meter: Meter | None = None) -> None:
-        self._rounds = rounds
+        self._rounds, self._newest = rounds, 0
         self._meter = meter or Meter(log)
 
     def __call__(self, record: Record) -> None:
@@ -38,7 +38,8 @@ class Progress:
         if (covered := record.get("coverage")) and covered["devices"] < covered["of"]:
             parts.append(f"scored on only {covered['devices']} of {covered['of']} devices")
         title = f"Round {round}/{self._rounds}" if self._rounds else f"Round {round}"
-        self._meter.show(title, ", ".join(parts), round, self._rounds, keep="metrics" in record)
+        self._newest = done = max(round, self._newest)  # A slow evaluation is of an older round.
+        self._meter.show(title, ", ".join(parts), done, self._rounds, keep="metrics" in record)
 
     def close(self) -> None:
         self._meter.close()
