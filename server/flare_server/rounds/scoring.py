@@ -228,7 +228,8 @@ def _evaluation_of_task(run: Run) -> Evaluation:
         log.warning("The server tests with untrained personal tensors. Go by validation_data.")
 
     def test(round: int, weights: Weights, data: Any = data) -> Figures:
-        with seeded(settings.seed):
+        # The host's threads share the generators, so one seed for all would repeat their draws.
+        with seeded(settings.seed, round):
             scorers = scorers_of(task, run.site)
             figures = means(evaluate(checked(), weights, data, settings.batch_size, scorers))
             return figures | (scorers.figures() if scorers and len(data) else {})

@@ -1,5 +1,6 @@
 """A server whose evaluation is slow, on the real clock."""
 
+import random
 import signal
 import threading
 import time
@@ -58,6 +59,19 @@ def test_evaluations_that_pile_up_give_way_to_the_newest(rig, held, monkeypatch)
     monkeypatch.setattr(scoring, "LONGEST_WAIT", 0)
     held.set()
     assert [line["round"] for line in rig.until().records() if line.get("metrics")] == [4, 12]
+
+
+def test_a_thread_that_draws_during_evaluations_does_not_get_the_same_each_time(rig):
+    draws = {}
+
+    def metrics(model, batch):
+        if hasattr(rig, "run"):
+            draws.setdefault(rig.run.round, random.random())
+        return {}
+
+    rig.task = replace(rig.task, metrics=metrics)
+    rig.serve(rounds=5, eval_every=1).until()
+    assert len({draws[round] for round in range(2, 6)}) == 4
 
 
 def test_a_real_server_goes_on_beside_a_minute_of_scoring_and_stops_promptly(tmp_path):
