@@ -21,7 +21,8 @@ class Patience:
         self._named_rightly = not (run.settings.best or run.settings.patience)
         self.exhausted = False
         if not self._named_rightly:
-            for record in MetricsFile(run.folder).records():
+            # After a power cut, the newest lines may be in the journal alone.
+            for record in (*MetricsFile(run.folder).records(), *run.journal.records()):
                 if record["round"] <= run.round:  # A backup may have taken later ones back.
                     self._add(record)
             self._judge()

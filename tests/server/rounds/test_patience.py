@@ -68,6 +68,14 @@ def test_patience_ends_the_run_for_good_and_publishes_the_best(rig, on_devices, 
     assert published(rig) == 9
 
 
+def test_patience_counts_the_lines_that_a_power_cut_took_from_the_file(rig):
+    settings = {"rounds": 30, "eval_every": 1, "best": "dice", "patience": 3}
+    scripted(rig).serve(**settings).until(6)
+    lines = (path := rig.run.folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(lines[:3]))
+    assert rig.serve(**settings).until().run.round == 7
+
+
 def test_an_evaluation_that_ends_late_still_ends_the_run_on_a_scored_round(rig):
     rig.task = replace(rig.task, metrics=lambda model, batch: {"dice": 1})
     rig.serve(nodes=[], eval_every=2, best="dice", patience=1)
