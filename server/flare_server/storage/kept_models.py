@@ -105,12 +105,13 @@ class KeptModels:
 
     def _thin(self) -> None:
         """Drop models so that the gaps between those left grow with their age."""
-        best = self.ranking().best
+        ranking = self.ranking()
+        spared = {scored.round for scored in (ranking.best, ranking.widest) if scored}
         while len(rounds := self.rounds()) > MOST_KEPT:
             gaps = {
                 round: (after - before) / (rounds[-1] - round)
                 for before, round, after in zip([0, *rounds], rounds, rounds[1:], strict=False)
-                if not (best and round == best.round)
+                if round not in spared
             }
             self.path(dropped := min(gaps, key=gaps.__getitem__)).unlink()
             del self._sound[dropped]

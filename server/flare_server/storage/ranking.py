@@ -60,6 +60,8 @@ class Ranking:
         least = NEARLY_AS_WIDE * max(shares, default=0)
         self.contenders = [s for s, share in zip(scored, shares, strict=True) if share > least]
         """Those that cover as much of the fleet as any does."""
+        self.widest = max(zip(shares, scored, strict=True), default=(0, None))[1]
+        """It sets the bar for the contenders. Among equals, the latest."""
         self._merits = [
             -math.inf if (value := s.value(self.name)) is None or broken(s) else sign * value
             for s in self.contenders

@@ -1,5 +1,6 @@
 """Kept models: small, checked whenever they are read, and only ever this run's."""
 
+import json
 import random
 import shutil
 from dataclasses import replace
@@ -14,6 +15,7 @@ from flare_common import Site
 from flare_common.errors import DamagedFileError, FlareError
 from flare_server.exporting.export import export
 from flare_server.storage.first_model import load_init
+from flare_server.storage.kept_models import KeptModels
 from flare_server.storage.model_file import ModelFile
 from rigs import tiny_task
 
@@ -159,6 +161,16 @@ def test_thinning_does_not_keep_a_damaged_best_in_place_of_a_sound_one(rig):
     rig.until(9)
     assert worst not in kept.rounds()
     assert exported(rig, "best") == max(reported(rig, r) for r in kept.rounds() if r)
+
+
+def test_thinning_never_lowers_the_coverage_that_the_best_must_have(tmp_path):
+    kept = KeptModels(tmp_path)
+    for round in range(1, 30):
+        devices, accuracy = {3: (100, 0.5), 4: (96, 0.6)}.get(round, (92, 0.9))
+        coverage = {"devices": devices, "of": 100, "examples": devices}
+        facts = {"metrics": json.dumps({"accuracy": accuracy}), "coverage": json.dumps(coverage)}
+        kept.keep(round, {"weight": torch.ones(1)}, facts)
+    assert kept.ranking().best.round == 4
 
 
 def test_no_flipped_bit_of_a_file_goes_unnoticed(rig):
