@@ -58,7 +58,11 @@ def made_up_gradients(sizes):
     return [torch.randn(size).pow_(3).mul_(1e-5) for size in sizes]
 
 
-def timed_device(weights, sizes, algorithm, seconds):
+def adam(model, site):
+    return torch.optim.Adam(model.parameters(), fused=True)
+
+
+def timed_device(weights, sizes, algorithm, optimizer, seconds):
     gradients = made_up_gradients(sizes)
 
     def loss(model, batch):
@@ -71,7 +75,7 @@ def timed_device(weights, sizes, algorithm, seconds):
         train_data=lambda site: [0],
         collate=list,
         loss=seconds.timed("training", loss),
-        optimizer=seconds.timing("training", sgd, "step"),
+        optimizer=seconds.timing("training", optimizer, "step"),
     )
     settings = TrainingSettings(algorithm=algorithm).for_model(
         weights.layout.size, len(weights.parameters)
@@ -83,7 +87,7 @@ def timed_device(weights, sizes, algorithm, seconds):
     run.follow = seconds.timed("apply the delta", run.follow)
     run.residual.norm = seconds.timed("residual norm", run.residual.norm)
     seconds.timing("compress", lambda: run.compressor, "accumulate", "sparsify")()
-    hooks = "attach", "before_step", "after_step", "finish"
+    hooks = "attach", "see_loss", "before_step", "after_step", "finish"
     guides = [
         seconds.timing(getattr(guide, "func", guide).__name__, guide, *hooks)
         for guide in run.algorithm.guides
@@ -92,10 +96,10 @@ def timed_device(weights, sizes, algorithm, seconds):
     return run
 
 
-def request_parts(weights, sizes, algorithm, rounds):
+def request_parts(weights, sizes, algorithm, optimizer, rounds):
     """Seconds a round for each part, and for a pass of `a += b` taken between the rounds."""
     seconds = Seconds()
-    run = timed_device(weights, sizes, algorithm, seconds)
+    run = timed_device(weights, sizes, algorithm, optimizer, seconds)
 
     def answer(k, deltas):
         run.follow(wire.Request(round=k, deltas=deltas, digest=0), None)
@@ -136,9 +140,12 @@ def measure(sizes, rounds, copies=1):
     print(f"{sum(sizes) * copies:,} weights")
     plain = textbook_seconds(sizes, rounds // 5) if copies == 1 else None
     weights = Weights(nn.ParameterList([torch.randn(size).mul_(0.05) for size in sizes * copies]))
-    for algorithm in ("flare", "flare-paper") if plain else ("flare",):
-        parts, one_pass = request_parts(weights, sizes, algorithm, rounds)
-        print(f"  {algorithm}, where a pass of a += b takes {1000 * one_pass:.2f} ms")
+    cases = ("flare", sgd), ("flare", adam), ("flare-paper", sgd)
+    for algorithm, optimizer in cases if plain else cases[:1]:
+        parts, one_pass = request_parts(weights, sizes, algorithm, optimizer, rounds)
+        print(
+            f"  {algorithm}, {optimizer.__name__}: a pass of a += b takes {1000 * one_pass:.2f} ms"
+        )
         for part, seconds in (parts | {"all": sum(parts.values())}).items():
             print(f"    {part:18}{1000 * seconds:9.2f} ms {seconds / one_pass:7.2f} passes")
         if plain:

@@ -18,12 +18,12 @@ from torch import nn
 from torchvision.datasets import MNIST
 
 from flare_common.codec import (
+    capacity,
     decode,
     decode_many,
     encode_floats,
-    encode_signs,
+    encode_within,
     interpolative,
-    signs_capacity,
 )
 from flare_common.model.entries import Indices, Values
 
@@ -38,8 +38,8 @@ def ranked(residual: torch.Tensor, count: int) -> Candidates:
 
 
 def send(residual: torch.Tensor, budget: int) -> torch.Tensor:
-    candidates = ranked(residual, signs_capacity(CNN, budget))
-    _, entries = encode_signs(*candidates, CNN, budget)
+    candidates = ranked(residual, capacity(CNN, budget))
+    _, entries = encode_within(*candidates, CNN, budget)
     sent = torch.zeros(CNN)
     sent.numpy()[entries.indices] = entries.values
     residual -= sent
@@ -80,7 +80,7 @@ def train(data: Path, rounds: int) -> tuple[list[Candidates], torch.Tensor]:
                     mask = residual.abs() > residual[::97].abs().median()
                     weights += mask * (replica + residual - weights) * 0.05 / 1.01**number
             residual.mul_(0.97).add_(weights - replica)
-            updates.append(ranked(residual, signs_capacity(CNN, 128)))
+            updates.append(ranked(residual, capacity(CNN, 128)))
             update = send(residual, UPLINK)
             total += update
             senders += update != 0
@@ -101,7 +101,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def report_small(updates: list[Candidates], budget: int) -> None:
     def encode() -> list:
-        return [encode_signs(*update, CNN, budget) for update in updates]
+        return [encode_within(*update, CNN, budget) for update in updates]
 
     payloads, sent = zip(*encode(), strict=True)
     counts = np.array([len(entries) for entries in sent])
@@ -121,9 +121,9 @@ def report_small(updates: list[Candidates], budget: int) -> None:
 
 
 def report_large(name: str, candidates: Candidates, size: int, budget: int) -> None:
-    signs, sent = encode_signs(*candidates, size, budget)
+    signs, sent = encode_within(*candidates, size, budget)
     works = (
-        partial(encode_signs, *candidates, size, budget),
+        partial(encode_within, *candidates, size, budget),
         partial(decode, signs, size),
         partial(encode_floats, sent, size),
         partial(decode, encode_floats(sent, size), size),
@@ -148,10 +148,10 @@ def main() -> None:
     print("\nMillions of entries a second, to encode and to decode signs, then floats:")
     print("indices       weights    budget   used   entries  bits  encode  decode  encode  decode")
     for budget in (6_000, 36_000, 90_000):
-        report_large("real", ranked(residual, signs_capacity(CNN, budget)), CNN, budget)
+        report_large("real", ranked(residual, capacity(CNN, budget)), CNN, budget)
     rng = np.random.default_rng(0)
     for size, budget in ((4_000_000, 750_000), (36_000_000, 10**6), (360_000_000, 4 * 10**6)):
-        indices = rng.permutation(np.unique(rng.integers(size, size=signs_capacity(size, budget))))
+        indices = rng.permutation(np.unique(rng.integers(size, size=capacity(size, budget))))
         values = rng.standard_normal(len(indices), np.float32)
         report_large("scattered", (indices, values), size, budget)
 

@@ -24,7 +24,7 @@ import psutil
 from flare_client.link.dialer import Dialer
 from flare_client.link.responder import Answer
 from flare_client.options import Options
-from flare_common.codec import encode_signs
+from flare_common.codec import encode_within
 from flare_common.protocol.wire import round_pb2 as wire
 from rigs.deployment import Deployment
 
@@ -77,7 +77,7 @@ def updates(weights, count, uplink=UPLINK):
     for _ in range(count):
         indices = rng.choice(weights, uplink, replace=False)
         values = rng.normal(0, 0.01, uplink).astype(np.float32)
-        yield encode_signs(indices, values[np.argsort(-abs(values))], weights, uplink)[0]
+        yield encode_within(indices, values[np.argsort(-abs(values))], weights, uplink)[0]
 
 
 async def device(fleet, number, payloads, handshakes):

@@ -8,7 +8,6 @@ scale of the loss. A figure is the mean accuracy of the last three evaluations. 
 """
 
 import logging
-import math
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -16,10 +15,8 @@ from statistics import fmean
 
 import torch
 
+from benchmarks.ablation import PARTS, without
 from benchmarks.accuracy.run import CASES, plan
-from flare_common.algorithms import BUILT_IN, flare_with
-from flare_common.algorithms.flare import guides
-from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.console.command import new_command, run_command, stop_on_signals
 from flare_common.console.config import read_assignments
 from flare_lab.paper.results import markdown
@@ -31,32 +28,10 @@ NARROW = {
     "shakespeare": {"task.width": 0.4},
     "mnist-adam": {"task.width": 0.5, "task.test_examples": 3000},
 }
-SGD, ADAM = ["mnist-shards", "shakespeare"], ["mnist-adam"]
+SGD = ["mnist-shards", "shakespeare"]
 SHORT = {"rounds": 100, "eval_every": 5}
 
 app = new_command()
-
-
-def changed(**parameters):
-    return flare_with(replace(Parameters(), **parameters))
-
-
-def without(guide):
-    return replace(changed(), guides=[g for g in changed().guides if g.func is not guide])
-
-
-PARTS = {
-    "the pull": (changed(pull=0), NARROW),
-    "the step limit": (changed(longest_step=math.inf), SGD),
-    "the spread": (changed(spread=False), SGD),
-    "the slope": (without(guides.Slope), NARROW),
-    "the long stride": (changed(most_stretch=1), NARROW),
-    "the ceiling": (changed(least_ceiling=1e9), NARROW),
-    "the lone gain": (changed(lone_gain=1), SGD),
-    "the damping": (changed(most_halvings=0), SGD),
-    "warm Adam": (without(guides.WarmAdam), ADAM),
-    "ranking by second moment": (without(guides.NoteSquares), ADAM),
-}
 
 
 def scorer(folder, data, assignments):
@@ -92,10 +67,8 @@ def parts(
     """Take out each part of the algorithm."""
     score = scorer(folder, data, assignments)
     rows = seed_rows(score, NARROW)
-    for part, (algorithm, cases) in PARTS.items():
-        name = f"without {part}".lower().replace(" ", "-")
-        BUILT_IN[name] = algorithm
-        rows.append({"": f"without {part}"} | {c: score(c, algorithm=name) for c in cases})
+    for name in map(without, PARTS):
+        rows.append({"": name} | {case: score(case, algorithm=name) for case in NARROW})
     print(markdown(rows))
 
 

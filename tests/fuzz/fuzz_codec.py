@@ -19,7 +19,7 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["flare_common.codec"]):
-    from flare_common.codec import MAX_SIZE, encode_floats, encode_signs
+    from flare_common.codec import MAX_SIZE, encode_floats, encode_within
 
 from flare_common.model.entries import Entries
 from tests.common.codec.reference import check_against_reference
@@ -39,9 +39,10 @@ def valid_inputs():
         indices = rng.choice(size, min(size, 300), replace=False)
         values = rng.standard_normal(len(indices), np.float32)
         for budget in (5, 16, 128, 400):
-            signs, entries = encode_signs(indices, values, size, budget)
+            levels, entries = encode_within(indices, values, size, budget, slope=0.5)
+            signs, _ = encode_within(indices, np.sign(values), size, budget)
             floats = encode_floats(entries, size)
-            for payloads in ([signs], [floats], [signs, floats, signs, floats]):
+            for payloads in ([signs], [levels], [floats], [signs, levels, floats, levels]):
                 yield bytes([choice]) + SEPARATOR.join(payloads)
         if size == len(values):
             yield bytes([choice]) + encode_floats(Entries(None, values), size)

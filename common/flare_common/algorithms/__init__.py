@@ -9,7 +9,7 @@ from flare_common.algorithms.base import Algorithm as Algorithm
 from flare_common.algorithms.flare.delta import CappedDelta
 from flare_common.algorithms.flare.guides import NoteSquares, Pull, Slope, StepLimit, WarmAdam
 from flare_common.algorithms.flare.parameters import Parameters
-from flare_common.algorithms.flare.update import SignsInBudget
+from flare_common.algorithms.flare.update import WithinBudget
 from flare_common.errors import FlareError, suggestion
 from flare_common.settings import TrainingSettings
 
@@ -26,7 +26,7 @@ def follow_the_loss(settings: TrainingSettings, loss_ratio: float) -> TrainingSe
 
 def flare_with(p: Parameters) -> Algorithm:
     guides = tuple(partial(guide, p) for guide in (Slope, WarmAdam, NoteSquares, StepLimit, Pull))
-    update, delta = partial(SignsInBudget, p), partial(CappedDelta, p)
+    update, delta = partial(WithinBudget, p), partial(CappedDelta, p)
     return Algorithm(
         update,
         delta,

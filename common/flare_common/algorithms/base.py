@@ -66,6 +66,9 @@ class Guide:
     def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
         """Meet the round's optimiser. `tensors` gives its parameters' places in the layout."""
 
+    def see_loss(self, loss: float) -> None:
+        """The loss of the coming step, where a task's `loss` gives it and no noise is to follow."""
+
     def before_step(self, step: int) -> None:
         """Change the gradients that the optimiser is about to use."""
 

@@ -3,21 +3,21 @@
 from flare_common.codec.payload import (
     MAX_SIZE,
     PayloadError,
+    capacity,
     decode,
     decode_many,
     encode_floats,
-    encode_signs,
+    encode_within,
     floats_limit,
-    signs_capacity,
 )
 
 __all__ = [
     "MAX_SIZE",
     "PayloadError",
+    "capacity",
     "decode",
     "decode_many",
     "encode_floats",
-    "encode_signs",
+    "encode_within",
     "floats_limit",
-    "signs_capacity",
 ]

@@ -1,15 +1,16 @@
-"""How many ranked candidates fit in a number of bits."""
+"""How much detail fits in a number of bits."""
 
 import math
 from collections.abc import Callable
 
-# Each trial sorts its prefix, so a large search stops with this share of its room unused.
-_TOLERANCE = 1 / 250
+# Each trial reads every candidate, so the search stops with this share of its room unused.
+_TOLERANCE = 1 / 100
 # The cost of a prefix wobbles by a few bits, which would swamp a slope taken over fewer entries.
 _SLOPE_BASE = 16
 # Cost grows like a power of the count, a little below 1: denser indices are cheaper.
 _FIRST_EXPONENT = 0.85
 _TRIALS_BEFORE_BISECTING = 10
+_BITS_FOR_ALL = 5  # About what an entry costs when nearly all are sent.
 
 
 def scattered_count(room: int, size: int) -> int:
@@ -20,8 +21,13 @@ def scattered_count(room: int, size: int) -> int:
     return math.ceil(count)
 
 
-def longest_prefix(cost: Callable[[int], int], room: int, limit: int, guess: int) -> int:
-    """A count up to `limit` whose cost fits `room`, as near to it as a secant search comes."""
+def most_that_fits(
+    cost: Callable[[int], int], room: int, limit: int, size: int, offered: int
+) -> int:
+    """An effort up to `limit` whose cost fits `room`, as near to it as a secant search comes."""
+    guess = scattered_count(room, size)
+    if guess > offered:
+        guess = max(offered, room - (_BITS_FOR_ALL - 1) * offered)
     fits, too_many = 0, limit + 1
     count, last_count, last_bits = guess, 0, 0
     exponent = _FIRST_EXPONENT

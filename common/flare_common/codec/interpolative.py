@@ -67,6 +67,8 @@ def length_limit(count: int, size: int) -> int:
 
 def write(indices: Indices, size: int) -> Iterator[Run]:
     """Fields and their widths: for each level from the root, its codes, then its extra bits."""
+    if not len(indices):
+        return
     blocks = []
     for place, choices in _blocks(indices, size):
         width, first, extended = _shape(choices)
@@ -82,8 +84,8 @@ def write(indices: Indices, size: int) -> Iterator[Run]:
         yield extras[level], has_extras[level]
 
 
-def read(reader: Reader, count: int, size: int) -> Indices:
-    """A row of `count` sorted indices for each of the reader's rows."""
+def read(reader: Reader, count: int, size: int | Integers) -> Indices:
+    """A row of `count` sorted indices for each of the reader's rows. `size` may be a column."""
     offsets = np.full((len(reader.unread), (1 << count.bit_length()) + 1), size - count, np.int64)
     offsets[:, 0] = 0
     for step in _steps(count):

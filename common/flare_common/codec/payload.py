@@ -1,28 +1,34 @@
-"""The payload's header and its three forms of value: dense, floats and signs."""
+"""The payload's header and its forms of value: dense, floats, and multiples of one magnitude."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from flare_common.codec import bits, interpolative
-from flare_common.codec.budget import longest_prefix, scattered_count
+from flare_common.codec.budget import most_that_fits, scattered_count
+from flare_common.codec.quantiser import Quantiser
 from flare_common.model.entries import Entries, Indices, Values
 
 MAX_SIZE = 1 << (bits.MAX_WIDTH + 1)
 
-_DENSE, _FLOATS, _SIGNS, _SIGNS_AND_SLOPE = 1, 2, 3, 4
+_DENSE, _FLOATS, _SIGNS, _SIGNS_AND_SLOPE, _LEVELS, _LEVELS_AND_SLOPE = 1, 2, 3, 4, 5, 6
+_WITH_LEVELS = {_SIGNS: _LEVELS, _SIGNS_AND_SLOPE: _LEVELS_AND_SLOPE}
 _KIND_BITS = 3
 _COUNT_ORDER = 6
 _HEADER_BYTES = 9  # enough for the kind and a count of MAX_SIZE
 _MAGNITUDE_BITS = 15  # a bfloat16 without its sign
-_INFINITY = 0x7F80
+_LEAST_NORMAL = 0x80
+_EXCESS_BITS = 5
 _SLOPE_BITS = 7
-_LEVEL = 1 << (_SLOPE_BITS - 1)
+_FLAT = 1 << (_SLOPE_BITS - 1)
 _SHARED_BITS = {_SIGNS: _MAGNITUDE_BITS, _SIGNS_AND_SLOPE: _MAGNITUDE_BITS + _SLOPE_BITS}
+_SHARED_BITS |= {_WITH_LEVELS[kind]: width for kind, width in _SHARED_BITS.items()}
 # How many times more entries than scattered ones clustering is allowed to fit in.
 _CLUSTERING = 3
+# With less than a bit for this many weights, bits go further on more entries than on levels.
+_SPARSE = 100
 
 _CUT_SHORT = "The payload is cut short."
 _TRAILING = "The payload has data after its last entry."
@@ -60,52 +66,45 @@ def floats_limit(count: int, size: int) -> int:
     return (_header_length(count) + interpolative.length_limit(count, size) + 7) // 8 + 4 * count
 
 
-def encode_signs(
-    indices: Indices,
-    values: Values,
-    size: int,
-    budget: int,
-    magnitude_for: Callable[[float], float] = float,
-    slope: float | None = None,
+def encode_within(
+    indices: Indices, values: Values, size: int, budget: int, slope: float | None = None
 ) -> tuple[bytes, Entries]:
-    """Encode as many leading candidates as fit `budget` bytes, as signs and their mean magnitude.
+    """Encode candidates in as much detail as fits `budget` bytes, as multiples of one magnitude.
 
     Candidates come best first. Returns the payload and the entries that it decodes to.
-    `magnitude_for` may put another magnitude in the mean's place.
     """
-    room, kind = 8 * budget, _SIGNS if slope is None else _SIGNS_AND_SLOPE
-    limit = min(len(indices), room)
-    if limit < 1:
+    if not np.isfinite(values).all():
+        raise PayloadError(_NOT_FINITE)
+    room, offered = 8 * budget, np.flatnonzero(values)
+    if not (room > 0 and len(offered)):
         return b"", _nothing()
-    # The sign rides in the lowest bit: a sort is several times faster than an argsort.
-    keys = np.left_shift(indices[:limit], 1, dtype=np.int64)
-    keys |= values[:limit] < 0
+    quantiser = Quantiser(indices[offered], values[offered], room * _SPARSE < size)
+    kind = _SIGNS if slope is None else _SIGNS_AND_SLOPE
 
-    def cost(count: int) -> int:
-        chosen = keys[:count] >> 1
-        chosen.sort()
-        fixed = _header_length(count) + _SHARED_BITS[kind]
-        return fixed + count + interpolative.length(chosen, size)
+    def cost(effort: int) -> int:
+        places, levels = quantiser.levels(effort)
+        fixed = _header_length(len(places)) + _SHARED_BITS[kind] + len(places)
+        return fixed + interpolative.length(quantiser.indices[places], size) + _level_bits(levels)
 
-    # Past two thirds of the model, more entries take fewer bits: all may fit where fewer do not.
-    guess = limit if 3 * limit > 2 * size else scattered_count(room, size)
-    if not (count := longest_prefix(cost, room, limit, guess)):
+    if not (effort := most_that_fits(cost, room, quantiser.most_effort, size, len(offered))):
         return b"", _nothing()
-    keys = np.sort(keys[:count])
-    chosen, signs = keys >> 1, keys & 1
-    mean = np.abs(values[:count]).sum(dtype=np.float64) / count
-    magnitude = _magnitude_field(magnitude_for(mean))
+    places, levels = quantiser.levels(effort)
+    chosen, signs = quantiser.indices[places], (quantiser.values[places] < 0).astype(np.int64)
+    magnitude = _magnitude_field(quantiser.step(places, levels), int(levels.max()))
     shared = magnitude | _slope_field(slope) << _MAGNITUDE_BITS
     runs: list[bits.Run] = [
         (np.array([shared]), np.array([_SHARED_BITS[kind]])),
-        (signs, np.ones(count, np.bool_)),
+        (signs, np.ones(len(signs), np.bool_)),
     ]
-    sent = _entries(chosen, _signed(np.array([magnitude]), signs), kind, shared)
-    return _pack(kind, runs, chosen, size), sent
+    rounded = _signed(np.array([magnitude]), signs)
+    if levels.max() > 1:
+        kind, rounded = _WITH_LEVELS[kind], _multiples(rounded, levels)
+        runs += _write_levels(levels)
+    return _pack(kind, runs, chosen, size), _entries(chosen, rounded, kind, shared)
 
 
-def signs_capacity(size: int, budget: int) -> int:
-    """How many candidates are worth offering to `encode_signs`."""
+def capacity(size: int, budget: int) -> int:
+    """How many candidates are worth offering to `encode_within`."""
     room = 8 * budget
     if room >= size:
         return size
@@ -195,7 +194,10 @@ def _decode_group(
         magnitudes = shared & (1 << _MAGNITUDE_BITS) - 1
         fields = shared.ravel().tolist()
         signed = _signed(magnitudes, reader.read(np.ones((len(payloads), count), np.bool_)))
-        usable = ((magnitudes > 0) & (magnitudes < _INFINITY)).ravel().tolist()
+        least = 1
+        if kind in _WITH_LEVELS.values():
+            least, signed = _LEAST_NORMAL, _multiples(signed, _read_levels(reader, count))
+        usable = ((magnitudes.ravel() >= least) & np.isfinite(signed).all(axis=1)).tolist()
     indices = interpolative.read(reader, count, size)
 
     results: list[Entries | PayloadError] = []
@@ -211,7 +213,7 @@ def _decode_group(
             elif usable[row]:
                 results.append(_entries(indices[row], signed[row], kind, fields[row]))
             else:
-                raise PayloadError("The payload's magnitude is zero, infinite or NaN.")
+                raise PayloadError("The payload's magnitude is too small, too large or NaN.")
         except PayloadError as error:
             results.append(error.with_traceback(None))
     return results
@@ -226,21 +228,50 @@ def _floats(payload: bytes, start: int, count: int) -> Values:
     return values
 
 
-def _magnitude_field(magnitude: float) -> int:
-    """The nearest magnitude field that is neither zero nor infinite."""
-    single = np.float32(magnitude)
-    if not np.isfinite(single):
-        raise PayloadError(_NOT_FINITE)
-    return min(max((int(single.view(np.uint32)) + 0x8000) >> 16, 1), _INFINITY - 1)
+def _level_bits(levels: bits.Integers) -> int:
+    ends = levels.cumsum()
+    if not (excess := int(ends[-1]) - len(levels)):
+        return 0
+    head = _EXCESS_BITS + excess.bit_length() - 1
+    return head + interpolative.length(ends[:-1] - 1, int(ends[-1]) - 1)
+
+
+def _write_levels(levels: bits.Integers) -> list[bits.Run]:
+    """Their running totals rise strictly, as indices do, so the code for indices serves."""
+    ends = levels.cumsum()
+    excess = int(ends[-1]) - len(levels)
+    width = excess.bit_length() - 1
+    head = np.array([width, excess - (1 << width)]), np.array([_EXCESS_BITS, width])
+    return [head, *interpolative.write(ends[:-1] - 1, int(ends[-1]) - 1)]
+
+
+def _read_levels(reader: bits.Reader, count: int) -> bits.Integers:
+    width = reader.read(np.full(reader.unread.shape, _EXCESS_BITS))
+    last = count - 1 + (1 << width) + reader.read(width)
+    return np.diff(interpolative.read(reader, count - 1, last), prepend=-1, append=last)
+
+
+def _multiples(signed: Values, levels: bits.Integers) -> Values:
+    """The product is exact in float64, so it is rounded once, alike on every processor."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (signed * levels).astype(np.float32)
+
+
+def _magnitude_field(magnitude: float, top_level: int) -> int:
+    """The nearest field that is not subnormal, and whose multiples are finite."""
+    largest = np.finfo(np.float32).max / top_level
+    wanted, most = np.array([magnitude, largest], np.float32).view(np.uint32)
+    return min(max((int(wanted) + 0x8000) >> 16, _LEAST_NORMAL), (int(most) - 1) >> 16)
 
 
 def _slope_field(slope: float | None) -> int:
-    return 0 if slope is None else min(max(round((slope + 1) * _LEVEL), 0), 2 * _LEVEL - 1)
+    return 0 if slope is None else min(max(round((slope + 1) * _FLAT), 0), 2 * _FLAT - 1)
 
 
 def _entries(indices: Indices, values: Values, kind: int, shared: int) -> Entries:
-    slope = (shared >> _MAGNITUDE_BITS) / _LEVEL - 1
-    return Entries(indices, values) if kind == _SIGNS else Sloped(indices, values, slope)
+    if _SHARED_BITS[kind] == _MAGNITUDE_BITS:
+        return Entries(indices, values)
+    return Sloped(indices, values, (shared >> _MAGNITUDE_BITS) / _FLAT - 1)
 
 
 def _signed(magnitudes: bits.Integers, signs: bits.Integers) -> Values:

@@ -94,6 +94,8 @@ class Stepper:
             loss.backward()
             self.learnt = True
         if all(optimizer is innermost(optimizer) for optimizer in optimizers):
+            for guide in () if self.noised else self._guides:
+                guide.see_loss(value)
             with self._weights.precise(), torch.no_grad():
                 self._before()
                 for optimizer in optimizers:

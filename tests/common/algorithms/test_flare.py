@@ -10,7 +10,7 @@ from torch import nn
 from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound, ServerRound, WeightedUpdate
-from flare_common.algorithms.flare.guides import NoteSquares, Slope
+from flare_common.algorithms.flare.guides import NoteSquares, Slope, StepLimit
 from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.algorithms.flare.update import spread
 from flare_common.codec.payload import Sloped
@@ -18,6 +18,7 @@ from flare_common.model.entries import Entries
 from flare_common.model.selection import GROUP
 from flare_common.model.weights import Weights
 from flare_common.settings import TrainingSettings
+from flare_common.site import Site
 from rigs.rig import Rig
 
 P = Parameters()
@@ -62,37 +63,80 @@ def test_an_unusable_gradient_gives_no_slope(gradient):
     assert not slope_notes(local, [1], [1])
 
 
-def strides(slopes, magnitude, size=1000, settings=SETTINGS):
-    """Over the magnitude, with one device that names a new coordinate in each round."""
+def gains(slopes, size=10_000, devices=1, magnitude=2**-16, settings=SETTINGS):
+    """The delta over the mean update, where one device names a new coordinate in each round."""
     local = local_round((size,))
     aggregator = FLARE.aggregator(local.layout, settings)
     for k, slope in enumerate(slopes, start=1):
         entry = np.array([k]), np.float32([magnitude])
         update = WeightedUpdate(Entries(*entry) if slope is None else Sloped(*entry, slope))
-        delta = aggregator.aggregate([update], ServerRound(k, local.g, 1))
-        yield np.abs(codec.decode(delta, size).values).max() / magnitude
+        others = [WeightedUpdate(codec.decode(b"", size))] * (devices - 1)
+        delta = aggregator.aggregate([update, *others], ServerRound(k, local.g, devices))
+        yield np.abs(codec.decode(delta, size).values).max() / magnitude * devices
 
 
-@pytest.mark.parametrize(("slope", "last"), [(None, P.first_stretch), (1, P.most_stretch), (-1, 1)])
-def test_the_stride_follows_the_slope_within_bounds(slope, last):
-    *_, found = strides([slope] * 5, magnitude=2**-16)
+@pytest.mark.parametrize(
+    ("slope", "devices", "last"),
+    [(None, 1, 3), (1, 1, 16), (-1, 1, 1), (None, 3, 9), (None, 20, 15), (1, 3, 48), (-1, 20, 1)],
+)
+def test_the_gain_follows_the_slope_between_the_mean_and_a_bound(slope, devices, last):
+    *_, found = gains([slope] * 5, devices=devices)
     assert found == pytest.approx(last, rel=0.01)
 
 
-def test_one_steep_slope_does_not_send_the_stride_far():
-    assert [*strides([None, 1], 2**-16)] == pytest.approx([3, 10.5], rel=0.01)
+def test_one_steep_slope_does_not_send_the_stretch_far():
+    assert [*gains([None, 1])] == pytest.approx([3, 10.5], rel=0.01)
+
+
+def test_the_more_of_the_model_is_sent_the_less_it_is_stretched():
+    assert [*gains([1] * 3, size=200)] == pytest.approx([2] * 3, rel=0.01)
 
 
 def test_a_large_delta_is_not_stretched_for_a_slope_that_its_noise_hides():
     large = TrainingSettings(uplink="100kB", downlink="200kB")
-    *_, found = strides([-0.01] * 30, 2**-16, size=1_000_000, settings=large)
+    *_, found = gains([-0.01] * 30, size=1_000_000, settings=large)
     assert found <= P.first_stretch
 
 
-def test_the_stride_leaves_its_ceiling_as_soon_as_it_overshoots():
-    *_, before, after = strides([1] * 40 + [-1], magnitude=2**-4)
-    assert before * 2**-4 == pytest.approx(P.ceiling(40), rel=0.01)
-    assert after < 0.9 * before
+def test_the_ceiling_limits_the_gain_but_never_the_mean():
+    *_, small = gains([1] * 40, magnitude=2**-4)
+    *_, large = gains([1] * 40, magnitude=2**40)
+    # A delta holds the new entry and the last one's rounding error, so its mean is half of that.
+    assert (small * 2**-4 / 2, large) == pytest.approx((P.ceiling(40), 1), rel=0.01)
+
+
+def test_the_stretch_leaves_its_bound_as_soon_as_it_overshoots():
+    *_, before, after = gains([1] * 40 + [-1])
+    assert after < 0.8 * before
+
+
+def test_the_largest_updates_leave_the_server_finite():
+    assert np.isfinite([*gains([1] * 5, magnitude=3e38)]).all()
+
+
+def test_with_room_for_every_weight_it_is_fedavg(rig):
+    def moved(algorithm):
+        with Rig(rig.folder / algorithm) as own:
+            run = own.serve(algorithm=algorithm, rounds=20, lr=0.02, uplink="100kB").until().run
+            return run.model.replica.values - first
+
+    first = Weights(rig.task.seeded_model(Site(), 0)).flat
+    dense = moved("fedavg")
+    assert (moved("flare") - dense).norm() < 0.02 * dense.norm()
+
+
+@pytest.mark.parametrize(
+    ("losses", "norm"), [([], 9), ([0], 9), ([1], 0.2), ([1350], 3), ([-1350, 1], 3), ([1e4], 9)]
+)
+def test_a_long_step_may_remove_only_a_share_of_the_highest_loss_seen(losses, norm):
+    local = local_round((1,))
+    for loss in losses or [None]:  # Each in a round of its own.
+        guide, local.parameters[0].grad = StepLimit(P, local), torch.tensor([9.0])
+        guide.attach(torch.optim.SGD(local.parameters, lr=1), {local.parameters[0]: 0})
+        if loss is not None:
+            guide.see_loss(loss)
+        guide.before_step(0)
+    assert local.parameters[0].grad.item() == pytest.approx(norm)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +174,7 @@ def test_a_busy_group_weighs_less_and_untouched_ones_change_nothing():
 def test_a_far_too_small_rate_still_learns(tmp_path):
     def final_loss(algorithm):
         with Rig(tmp_path / algorithm) as rig:
-            rig.serve(algorithm=algorithm, rounds=30, lr=0.001).until()
+            rig.serve(algorithm=algorithm, rounds=30, lr=0.001, task={"width": 1000}).until()
             return rig.records()[-1]["metrics"]["loss"]
 
     assert final_loss("flare") < 0.5 * final_loss("fedavg")
@@ -143,3 +187,21 @@ def test_the_scale_of_the_loss_changes_nothing(rig):
             return scaled.serve(rounds=20, lr=0.125 / scale).until().run.model.replica.values
 
     assert trained(1).equal(trained(128))
+
+
+def test_a_regression_learns_alike_in_any_unit(rig):
+    def model(site):
+        layer = nn.Linear(20, 30, bias=False)
+        nn.init.zeros_(layer.weight)
+        return layer
+
+    def trained(unit):
+        def loss(model, batch):
+            return (model(batch[0]) - unit * batch[0][:, :1]).square().mean()
+
+        task = replace(rig.task, model=model, loss=loss, test_data=None)
+        with Rig(rig.folder / str(unit), task=task) as scaled:
+            return scaled.serve(rounds=30, lr=0.5).until().run.model.replica.values / unit
+
+    for unit in (1e-6, 1, 1e6):
+        assert trained(unit).view(30, 20)[:, 0].mean() == pytest.approx(1, abs=0.2)

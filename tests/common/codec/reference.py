@@ -2,6 +2,7 @@
 
 import math
 import struct
+from itertools import pairwise
 
 from flare_common.codec import PayloadError, decode_many
 
@@ -55,13 +56,28 @@ def read_indices(bits, count, size):
     return [offsets[node] + node - 1 for node in range(1, count + 1)]
 
 
+def read_levels(bits, count):
+    width = bits.read(5)
+    last = count - 1 + 2**width + bits.read(width)
+    ends = [-1, *read_indices(bits, count - 1, last), last]
+    return [end - before for before, end in pairwise(ends)]
+
+
+def multiple(pattern, level):
+    [value] = struct.unpack("<f", struct.pack("<I", pattern))
+    try:
+        return struct.unpack("<I", struct.pack("<f", value * level))[0]
+    except OverflowError:
+        raise Refused from None
+
+
 def reference_decode(payload, size):
     """The indices (None when dense), the values' bit patterns and the slope."""
     if not payload:
         return [], [], None
     bits = Bits(payload)
     kind = bits.read(3)
-    require(kind in (1, 2, 3, 4))
+    require(kind in (1, 2, 3, 4, 5, 6))
     indices, count, slope = None, size, None
     if kind != 1:
         width = 6
@@ -71,10 +87,12 @@ def reference_decode(payload, size):
         require(count <= min(size, 8 * len(payload)))
         if kind >= 3:
             magnitude = bits.read(15)
-            require(magnitude > 0)
-            if kind == 4:
+            require(magnitude >= (0x80 if kind >= 5 else 1))
+            if kind in (4, 6):
                 slope = bits.read(7) / 64 - 1
             patterns = [bits.read(1) << 31 | magnitude << 16 for _ in range(count)]
+        if kind >= 5:
+            patterns = [*map(multiple, patterns, read_levels(bits, count))]
         indices = read_indices(bits, count, size)
     bits.pad()
     if kind < 3:

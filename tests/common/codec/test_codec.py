@@ -1,5 +1,6 @@
 import re
 import tracemalloc
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,12 @@ from hypothesis import strategies as st
 from flare_common.codec import (
     MAX_SIZE,
     PayloadError,
+    capacity,
     decode,
     decode_many,
     encode_floats,
-    encode_signs,
+    encode_within,
     floats_limit,
-    signs_capacity,
 )
 from flare_common.codec.bits import BLOCK
 from flare_common.model.entries import Entries
@@ -51,7 +52,7 @@ def candidates(draw):
 def documented_vectors():
     page = (Path(__file__).parents[3] / "docs/reference/codec.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (\w+) \| (\d+) \| `([0-9a-f]+)` \|(.*)\|$", page, re.MULTILINE)
-    assert {row[0] for row in rows} == {"dense", "floats", "signs", "refused"}
+    assert {row[0] for row in rows} == {"dense", "floats", "signs", "levels", "refused"}
     return [(kind, int(size), bytes.fromhex(text), rest) for kind, size, text, rest in rows]
 
 
@@ -63,8 +64,10 @@ def test_the_documented_vectors_hold():
         indices, values = (cell.split() for cell in rest.split("|"))
         expected = entries(None if kind == "dense" else indices, values)
         assert plain(decode(payload, size)) == plain(expected)
+        if kind == "levels":
+            continue  # An encoder may choose any step.
         if kind == "signs":
-            assert encode_signs(expected.indices, expected.values, size, 1000)[0] == payload
+            assert encode_within(expected.indices, expected.values, size, 1000)[0] == payload
         else:
             assert encode_floats(expected, size) == payload
 
@@ -95,54 +98,72 @@ def test_the_float_limit_is_close_for_evenly_spread_indices(stride):
     assert length <= floats_limit(len(indices), CNN) <= 1.12 * length
 
 
+def left_over(indices, values, sent):
+    """The share of the candidates' norm that the payload does not carry."""
+    left = values[np.argsort(indices)].astype(np.float64)
+    whole = np.linalg.norm(left)
+    left[np.searchsorted(np.sort(indices), sent.indices)] -= sent.values
+    return np.linalg.norm(left) / whole
+
+
 @seeded
 @given(candidates(), st.integers(0, 600))
-def test_signs_are_a_prefix_that_fits_and_decodes_as_promised(case, budget):
+def test_what_is_sent_fits_and_decodes_as_promised_and_leaves_less_than_there_was(case, budget):
     size, indices, values = case
-    payload, sent = encode_signs(indices, values, size, budget)
+    payload, sent = encode_within(indices, values, size, budget)
     assert len(payload) <= budget
     assert plain(decode(payload, size)) == reference_decode(payload, size) == plain(sent)
     assert len(sent) or budget < 8
-    if count := len(sent):
-        order = np.argsort(indices[:count])
-        assert np.array_equal(sent.indices, indices[order])
-        mean = np.abs(values[:count]).mean(dtype=np.float64)
-        expected = np.sign(values[order]).astype(np.float64) * mean
-        np.testing.assert_allclose(sent.values, expected, rtol=2**-7, atol=1e-40)
+    assert set(sent.indices) <= set(indices)
+    if len(sent) and np.abs(values).min() > 1e-30:
+        assert left_over(indices, values, sent) <= 1
 
 
-@seeded
-@given(candidates(), st.integers(8, 600))
-def test_signs_stop_only_when_the_budget_is_used(case, budget):
-    size, indices, values = case
-    payload, sent = encode_signs(indices, values, size, budget)
-    if len(sent) < len(indices) and len(payload) < 0.996 * budget:
-        more = len(sent) + 1
-        assert len(encode_signs(indices[:more], values[:more], size, 10**6)[0]) > budget
+@pytest.mark.parametrize("power", [1, 3])
+@pytest.mark.parametrize("size", [100, 5000])
+def test_more_bytes_leave_less_error_until_next_to_none_is_left(size, power):
+    values = np.random.default_rng(size).standard_normal(size, np.float32) ** power
+    indices = np.argsort(-np.abs(values))
+    errors = []
+    for budget in np.geomspace(16, 2 * size, 9).astype(int):
+        payload, sent = encode_within(indices, values[indices], size, budget)
+        errors.append(left_over(indices, values[indices], sent))
+        assert len(payload) > 0.96 * budget - 3 or errors[-1] < 0.005
+    assert all(less < max(more, 0.005) for more, less in pairwise(errors))
+    assert errors[-1] < 0.005
+
+
+@pytest.mark.parametrize("scale", [2.0**-60, 2.0**60])
+def test_the_values_unit_changes_only_the_magnitude(scale):
+    indices, values = scattered(1000, 300)
+    _, sent = encode_within(indices, values, 1000, 200)
+    _, scaled = encode_within(indices, values * np.float32(scale), 1000, 200)
+    assert plain(scaled) == plain(Entries(sent.indices, sent.values * np.float32(scale)))
 
 
 @pytest.mark.parametrize("size", [CNN, 360_000_000])
 @pytest.mark.parametrize("budget", [16, 112, 3000, 60_000])
 def test_the_capacity_is_enough_to_fill_the_budget(size, budget):
-    capacity = signs_capacity(size, budget)
-    assert capacity <= 8 * budget
-    payload, sent = encode_signs(*scattered(size, capacity), size, budget)
-    assert budget - max(5, 0.004 * budget) <= len(payload) <= budget
+    count = capacity(size, budget)
+    assert count <= 8 * budget
+    payload, sent = encode_within(*scattered(size, count), size, budget)
+    assert budget - max(6, 0.02 * budget) <= len(payload) <= budget
     assert plain(decode(payload, size)) == plain(sent)
 
 
 @pytest.mark.parametrize("size", [1, 2, 1000, 3 * BLOCK + 1])
-def test_a_bit_a_weight_sends_every_weight(size):
-    budget = size // 8 + 7
-    assert signs_capacity(size, budget) == size
-    payload, _ = encode_signs(*scattered(size, size), size, budget)
+def test_two_bytes_a_weight_send_every_weight(size):
+    budget = 2 * size + 7
+    assert capacity(size, budget) == size
+    indices, values = scattered(size, size)
+    payload, _ = encode_within(indices, values + np.sign(values), size, budget)
     assert np.array_equal(decode(payload, size).indices, np.arange(size))
 
 
 @pytest.mark.parametrize("count", [BLOCK // 3, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK + 5])
 def test_updates_of_several_blocks_follow_the_format(count):
     indices, values = scattered(CNN, count)
-    payload, sent = encode_signs(indices, values, CNN, 10**6)
+    payload, sent = encode_within(indices, values + np.sign(values), CNN, 10**6)
     assert len(sent) == count
     assert reference_decode(payload, CNN) == plain(sent) == plain(decode(payload, CNN))
 
@@ -150,7 +171,8 @@ def test_updates_of_several_blocks_follow_the_format(count):
 @pytest.mark.parametrize("density", [0.0001, 0.01, 0.1, 0.5])
 def test_scattered_indices_cost_little_more_than_their_entropy(density):
     count = int(density * CNN)
-    payload, _ = encode_signs(*scattered(CNN, count), CNN, 10**6)
+    indices, values = scattered(CNN, count)
+    payload, _ = encode_within(indices, np.sign(values), CNN, 10**6)
     entropy = np.log2((CNN - np.arange(count)) / (count - np.arange(count))).sum()
     assert 8 * (len(payload) - 4) - count < entropy + 0.5 * count
 
@@ -158,7 +180,7 @@ def test_scattered_indices_cost_little_more_than_their_entropy(density):
 def test_nothing_is_the_empty_payload():
     nothing = entries([], [])
     assert encode_floats(nothing, CNN) == b""
-    assert encode_signs(nothing.indices, nothing.values, CNN, 100)[0] == b""
+    assert encode_within(nothing.indices, nothing.values, CNN, 100)[0] == b""
     assert plain(decode(b"", CNN)) == ([], [], None)
     assert floats_limit(0, CNN) == 0
 
@@ -172,7 +194,7 @@ def test_the_encoders_refuse_what_no_payload_can_say(indices, values):
     with pytest.raises(PayloadError):
         encode_floats(bad, 10)
     with pytest.raises(PayloadError):
-        encode_signs(bad.indices, bad.values, 10, 100)
+        encode_within(bad.indices, bad.values, 10, 100)
 
 
 @pytest.mark.parametrize(
@@ -185,9 +207,10 @@ def test_floats_must_be_in_order_and_match_the_model(indices, size):
 
 def valid_payloads(size):
     indices, values = scattered(size, min(size, 100))
-    signs, sent = encode_signs(indices, values, size, 112)
+    signs, _ = encode_within(indices, np.sign(values), size, 112)
+    levels, sent = encode_within(indices, values, size, 112, slope=0.5)
     dense = [encode_floats(Entries(None, values), size)] if size == len(values) else []
-    return [signs, encode_floats(sent, size), *dense]
+    return [signs, levels, encode_floats(sent, size), *dense]
 
 
 @pytest.mark.parametrize("size", [1, 40, 1000, CNN, MAX_SIZE])
@@ -210,7 +233,7 @@ def test_damaged_payloads_are_judged_alone_and_as_the_format_says(size):
     assert 100 < check_against_reference(payloads, size) < len(payloads) - 100
 
 
-@pytest.mark.parametrize("kind", [1, 2, 3])
+@pytest.mark.parametrize("kind", [1, 2, 3, 6])
 @pytest.mark.parametrize("zeros", [0, 14, 26, 40, 200])
 def test_a_huge_declared_count_allocates_nothing(kind, zeros):
     payload = (kind | 0b1111111 << (3 + zeros)).to_bytes(32, "little")[: 2 + zeros // 2]
@@ -223,12 +246,14 @@ def test_a_huge_declared_count_allocates_nothing(kind, zeros):
         tracemalloc.stop()
 
 
-def test_the_densest_payload_takes_memory_in_proportion_to_its_length():
+@pytest.mark.parametrize("first", [1, 3])
+def test_the_densest_payload_takes_memory_in_proportion_to_its_length(first):
     count = 2**16  # a power of two has the most padding in the decoder's tree
-    payload, _ = encode_signs(np.arange(count), np.ones(count, np.float32), MAX_SIZE, 10**6)
+    values = np.r_[first, np.ones(count - 1)].astype(np.float32)
+    payload, _ = encode_within(np.arange(count), values, 64 * count, count // 8 + 100)
     tracemalloc.start()
     try:
-        assert len(decode(payload, MAX_SIZE)) == count
+        assert len(decode(payload, 64 * count)) == count
         assert tracemalloc.get_traced_memory()[1] < 512 * len(payload)
     finally:
         tracemalloc.stop()
@@ -238,7 +263,7 @@ def test_the_densest_payload_takes_memory_in_proportion_to_its_length():
 @given(candidates(), st.floats(-1, 1), st.integers(9, 100))
 def test_a_slope_travels_inside_the_budget(case, slope, budget):
     size, indices, values = case
-    payload, sent = encode_signs(indices, values, size, budget, slope=slope)
+    payload, sent = encode_within(indices, values, size, budget, slope=slope)
     assert 0 < len(payload) <= budget
     assert reference_decode(payload, size) == plain(decode(payload, size)) == plain(sent)
     assert sent.slope == pytest.approx(slope, abs=1 / 64)

@@ -42,8 +42,11 @@ def test_a_train_step_that_does_the_usual_changes_no_bit(algorithm, dtype, tmp_p
 
 def test_gradients_are_unscaled_before_they_are_limited(tmp_path):
     fused = using(torch.optim.SGD, lr=0.1, fused=True)
-    own = rehearse(task_with(**fused, train_step=scaled), tmp_path / "own", rounds=4)
-    assert same_weights(own.export, rehearse(task_with(**fused), tmp_path, rounds=4).export)
+    own, plain = (
+        rehearse(task_with(**fused, train_step=step), tmp_path / step.__name__, rounds=4, clip=0.5)
+        for step in (scaled, usual_step)
+    )
+    assert same_weights(own.export, plain.export)
 
 
 @pytest.mark.parametrize("train_step", [None, in_turns])

@@ -86,7 +86,7 @@ def test_a_device_with_wrong_updates_is_named_though_its_loss_is_sound(tmp_path,
             wrong = Entries(where, sent.values)
             if reason == "oversized":
                 wrong = Entries(sent.indices, 10 * sent.values)
-            reply.update.payload, _ = codec.encode_signs(wrong.indices, wrong.values, size, 128)
+            reply.update.payload, _ = codec.encode_within(wrong.indices, wrong.values, size, 128)
         return reply
 
     uneven = clouds(

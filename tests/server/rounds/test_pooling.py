@@ -16,6 +16,7 @@ from rigs import tiny_task
 
 INPUTS, LABELS = tiny_task.points(900, 7).tensors
 INPUTS = INPUTS + 3 * torch.randn(INPUTS.shape, generator=torch.Generator().manual_seed(0))
+INPUTS[:3] *= 100  # Any model is certain of these.
 SHARES = LABELS.argsort(stable=True).split([40, 560, 300])
 """The first device holds a single class."""
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import median
 
 import numpy as np
 import torch
@@ -18,64 +19,68 @@ from flare_common.model.selection import GROUP, group_count, largest, members
 from flare_common.settings import TrainingSettings
 
 RESCALE_EVERY = 500
+LARGEST = 1e35
+"""However absurd the updates, the residual times any stretch is a finite float32."""
 
 
 class CappedDelta(Aggregator):
     """Adds the updates to the server's own residual, and sends what fits the downlink.
 
-    Sparse updates rarely overlap, so a plain mean would shrink each of n updates n-fold. A
-    coordinate that c of them name gets `min(5, n/c)` times the mean. Few coordinates move in a
-    round, so those that do take a longer stride, and one that then swings back is damped.
+    Few coordinates move in a round, so those that do may go further than the mean takes them: by
+    `min(5, n/c)` where c of n devices name one, times a stretch that the devices' slopes must earn,
+    and less where a coordinate swings back. That gain is never below 1, and is 1 once updates
+    hold every weight, which is FedAvg.
     """
 
     def __init__(self, p: Parameters, layout: Layout, settings: TrainingSettings) -> None:
         super().__init__(layout, settings)
         self.p = p
         self.residual = np.zeros(layout.size, dtype=np.float32)
-        """Held over `scale`, so that decay touches one number."""
+        """Held over the stretch and the decay, so that a change in either touches one number."""
         self.maxima = np.zeros(group_count(layout.size), dtype=np.float32)
         self.swings = np.zeros(layout.size, dtype=np.int8)
         """The sign of each coordinate's last move, times one more than its halvings."""
         self.stretch = np.array([p.first_stretch])
-        self.state = {
-            name: getattr(self, name) for name in ("residual", "maxima", "swings", "stretch")
-        }
+        self.unstretched = np.zeros(1)
+        """The last delta's mean magnitude, over its stretch."""
+        names = "residual", "maxima", "swings", "stretch", "unstretched"
+        self.state = {name: getattr(self, name) for name in names}
 
     def aggregate(self, updates: Sequence[WeightedUpdate], server: ServerRound) -> bytes:
-        p, scale = self.p, self._decay(server.k)
-        sums, total = sum_sparse(updates), total_weight(updates)
-        gain = np.minimum(p.lone_gain, total / sums.senders) * 0.5 ** self._halvings(sums.indices)
-        self._add(sums.indices, sums.values / total * gain / scale)
-
         size, budget = self.layout.size, self.settings.downlink
         assert budget is not None
-        count = p.entries_worth_sending(size, budget, p.delta_multiple)
+        count = codec.capacity(size, budget)
+        self.stretch[0] = stretch = self._earned_stretch(updates, server.k, count)
+        scale = stretch * self._decay(server.k)
+        sums, total = sum_sparse(updates), total_weight(updates)
+        lone = np.minimum(self.p.lone_gain, total / sums.senders)
+        gain = np.maximum(1, stretch * lone * 0.5 ** self._halvings(sums.indices))
+        self._add(sums.indices, sums.values / total * gain / scale)
+
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
-        longest = p.ceiling(server.k) * p.weight_scale(server.g)
-        stretch = self._stretch_for(updates, server.k, count)
-        delta, sent = codec.encode_signs(
-            indices, values, size, budget, lambda mean: min(stretch * mean * scale, longest)
-        )
-        if sent.indices is not None and len(sent):
-            signs, mean = np.sign(sent.values), np.abs(values[: len(sent)]).mean()
-            self._add(sent.indices, -signs * mean)
-            self._note_swings(sent.indices, signs)
-            # Past the ceiling, more stretch would only have to be unlearnt later.
-            self.stretch[0] = min(stretch, longest / (float(mean) * scale))
+        delta, sent = codec.encode_within(indices, values * np.float32(scale), size, budget)
+        assert sent.indices is not None
+        self._add(sent.indices, -sent.values / scale)
+        self._note_swings(sent.indices, np.sign(sent.values))
+        self.unstretched[0] = np.abs(sent.values).sum(dtype=float) / max(len(sent), 1) / stretch
         return delta
 
-    def _stretch_for(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
+    def _earned_stretch(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
         """Longer if the devices find that the last delta fell short, and shorter if not."""
         p, stretch = self.p, float(self.stretch[0])
         slopes = [(u.entries.slope, u.weight) for u in updates if isinstance(u.entries, Sloped)]
         if slopes:
             values, weights = zip(*slopes, strict=True)
-            # The best stride goes a little too far.
+            # The stretch that is best for one round is too short for a run.
             over = p.fleet_overshoot / math.sqrt(len(updates)), p.entry_overshoot / math.sqrt(count)
             error = np.average(values, weights=weights) + min(over)
             response = max(p.least_response, p.first_response / math.sqrt(round))
             stretch *= min(math.exp(response * error), p.fastest_growth)
-        return min(max(stretch, 1.0), p.most_stretch)
+        sparsity = self.layout.size / max(1, median(len(update.entries) for update in updates))
+        if magnitude := float(self.unstretched[0]):
+            stretch = min(stretch, p.ceiling(round) / magnitude)
+        most = min(p.most_stretch, max(1, sparsity * p.unstretched_share))
+        return float(np.clip(stretch, 1 / p.lone_gain, most))
 
     def _decay(self, round: int) -> float:
         if not (since := round % RESCALE_EVERY):
@@ -94,7 +99,7 @@ class CappedDelta(Aggregator):
         self.swings[indices] = signs * (halvings + 1)
 
     def _add(self, indices: Indices, values: NDArray[np.floating]) -> None:
-        self.residual[indices] += values
+        self.residual[indices] = np.clip(self.residual[indices] + values, -LARGEST, LARGEST)
         groups = np.unique(indices // GROUP)
         rows = torch.from_numpy(members(torch.from_numpy(self.residual), groups))
         self.maxima[groups] = rows.abs_().amax(1).numpy()

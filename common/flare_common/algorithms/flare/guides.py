@@ -52,12 +52,23 @@ class Pull(FlareGuide):
 
 
 class StepLimit(FlareGuide):
-    """Bounds rate times gradient, which is the same for any scale of the loss."""
+    """Bounds rate times gradient, unless the step is gentle for the size of the loss.
+
+    To first order a step lowers the loss by `rate · ‖∇‖²`. Where that is a small share of the
+    highest loss seen, the step is long only because of its unit, as in a regression on prices.
+    """
+
+    gentle = 0.0
 
     def __init__(self, p: Parameters, local: LocalRound) -> None:
         super().__init__(p, local)
         self.groups: dict[int, dict[str, float]] = {}
-        self.limit = p.longest_step * p.weight_scale(local.g)
+
+    def see_loss(self, loss: float) -> None:
+        memory = self.local.memory
+        peak = max(abs(loss), float(memory.get("peak_loss", 0)))
+        memory["peak_loss"] = torch.tensor([peak], dtype=torch.float64)
+        self.gentle = self.p.gentle_fall * peak
 
     def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
         for group in optimizer.param_groups:
@@ -66,16 +77,19 @@ class StepLimit(FlareGuide):
     def before_step(self, step: int) -> None:
         local = self.local
         gradients = {at: p.grad for at, p in enumerate(local.parameters) if p.grad is not None}
-        if not gradients:
+        if not (gradients and self.gentle):
             return
         flat = (stored_values(gradient).reshape(-1) for gradient in gradients.values())
         squares = np.zeros(len(local.parameters))
         squares[[*gradients]] = torch.stack([values.dot(values) for values in flat]).tolist()
         rates = {at: float(group.get("lr") or 0) for at, group in self.groups.items()}
+        fall = sum(squares[at] * rate for at, rate in rates.items())
         length = math.sqrt(sum(squares[at] * rate**2 for at, rate in rates.items()))
-        if self.limit < length < math.inf:  # If it is not finite, the weights are about to show it.
+        # If the length is not finite, the weights are about to show it.
+        if self.p.longest_step < length < math.inf and self.gentle < fall:
+            share = max(self.p.longest_step / length, self.gentle / fall)
             for gradient in gradients.values():
-                gradient.mul_(self.limit / length)
+                gradient.mul_(share)
 
 
 class WarmAdam(FlareGuide):
@@ -133,7 +147,7 @@ class NoteSquares(FlareGuide):
 
 
 class Slope(FlareGuide):
-    """Measures whether the last delta fell short or went too far, for the server's stride.
+    """Measures whether the last delta fell short or went too far, for the server's stretch.
 
     Over the coordinates that it moved, this is the gradient's sum against the move over the sum of
     the gradient's magnitudes.

@@ -17,10 +17,11 @@ from flare_common.settings import TrainingSettings
 
 FLUSH_EVERY = 64
 NEGLIGIBLE = 1e-30
+SAMPLES = 2048
 
 
-class SignsInBudget(ErrorCorrection):
-    """The whole model's weightiest entries that fit the uplink, as signs with one magnitude."""
+class WithinBudget(ErrorCorrection):
+    """The whole model's weightiest entries that fit the uplink, in as much detail as fits."""
 
     def __init__(self, p: Parameters, layout: Layout, settings: TrainingSettings) -> None:
         super().__init__(layout, settings)
@@ -36,19 +37,19 @@ class SignsInBudget(ErrorCorrection):
             # Decay ends in subnormal numbers, which some processors are very slow with.
             for chunk in chunks(local.a):
                 local.a[chunk] = local.a[chunk].hardshrink(NEGLIGIBLE)
-        if (squares := notes.get("squares")) or not self.p.spread:
-            plain = super().accumulate(local, notes)
-            return steepest(self.p, local, squares) if squares else plain
+        if squares := notes.get("squares"):
+            super().accumulate(local, notes)
+            return steepest(local, squares)
         sums = local.w.new_empty(selection.group_count(self.layout.size))
         maxima = add_difference(local.a, self.kept(local, notes), local.w, local.g, sums)
         return Candidates(local.a, maxima, spread(sums.cpu().numpy(), self.layout, self.p.quiet))
 
     def sparsify(self, local: LocalRound, candidates: Candidates, notes: Notes) -> bytes:
         size, (merits, maxima, weights) = self.layout.size, candidates
-        count = self.p.entries_worth_sending(size, self.limit)
+        count = codec.capacity(size, self.limit)
         best, _ = selection.largest(merits, maxima, count, weights)
         a = local.a[torch.from_numpy(best).to(local.a.device)].cpu().numpy()
-        payload, sent = codec.encode_signs(best, a, size, self.limit, slope=notes.get("slope"))
+        payload, sent = codec.encode_within(best, a, size, self.limit, slope=notes.get("slope"))
         add(local.a, sent, -1)
         return payload
 
@@ -70,13 +71,13 @@ def spread(sums: Values, layout: Layout, quiet: float) -> Values:
     return np.asarray(1 / np.sqrt(squares / np.repeat(usual, counts) + quiet**2), np.float32)
 
 
-def steepest(p: Parameters, local: LocalRound, moments: dict[int, torch.Tensor]) -> Candidates:
+def steepest(local: LocalRound, moments: dict[int, torch.Tensor]) -> Candidates:
     """Ranks by `|a|` times the root of the gradient's RMS.
 
     An adaptive optimiser moves a weight that hardly matters as far as one that does.
     """
     merits = local.w
-    usual = median(float(p.sample(squares).mean()) for squares in moments.values()) ** 0.25
+    usual = median(float(v[:: len(v) // SAMPLES | 1].mean()) for v in moments.values()) ** 0.25
     for at, span in enumerate(local.layout.spans):
         a, merit = local.a[span], merits[span]
         if (squares := moments.get(at)) is None:
