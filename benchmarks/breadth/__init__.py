@@ -1,0 +1,1 @@
+"""Many small, unlike jobs, on which the default algorithm is set against `fedavg`."""
