@@ -1,7 +1,8 @@
 """One device under `fedavg` against a plain loop on the same batches.
 
-The loop keeps one optimiser throughout. The only difference allowed is the manual's: SGD, Adam and
-AdamW (without amsgrad) forget their state when a round begins.
+The loop keeps one optimiser throughout. The only differences allowed are the manual's: the random
+first weights are rounded, and SGD, Adam and AdamW (without amsgrad) forget their state when a round
+begins.
 """
 
 from collections import OrderedDict
@@ -18,6 +19,8 @@ from torch.optim import lr_scheduler
 from flare_client.training.data import draw_batches
 from flare_common import Site
 from flare_common.learning.randomness import seeded
+from flare_common.settings import Settings
+from flare_server.storage.opening import open_run
 from rigs import tiny_task
 from tests.lab.small_runs import rehearse, task_with
 from tests.lab.test_models import MODELS, Net, dropping, head
@@ -153,9 +156,17 @@ def plain_loss(model, batch):
     return out.loss if hasattr(out, "loss") else out.get("loss") or sum(out.values())
 
 
-def plain_loop(task, parts):
+def first_weights(task, folder):
+    with open_run(folder, task, Settings(), durable=False) as run:
+        return [p.detach().clone() for p in run.model.loaded().model.parameters()]
+
+
+def plain_loop(task, parts, start):
     with seeded(0):
         model, data = task.model(Site()), task.train_data(Site())
+    for drawn, rounded in zip(model.parameters(), start, strict=True):
+        assert (drawn - rounded).abs().max() <= drawn.abs().max() / 20
+        drawn.detach().copy_(rounded)
     made = parts.get("optimizer", using(optim.SGD, lr=0.1)["optimizer"])(model, Site())
     optimizers = made if isinstance(made, list) else [made]
     schedulers = [task.scheduler(o, Site()) for o in optimizers if task.scheduler]
@@ -185,10 +196,12 @@ def test_the_weights_are_the_plain_loops(name, tmp_path):
     settings = {"algorithm": "fedavg", "steps": STEPS, "batch_size": BATCH}
     rehearse(task, tmp_path, 1, rounds=ROUNDS // 2, **settings)  # The device restarts halfway.
     outcome = rehearse(task, tmp_path, 1, rounds=ROUNDS, **settings)
-    models = outcome.model(), plain_loop(task, KINDS[name]), outcome.first_model()
-    ours, plain, first = (
+    start = first_weights(task, tmp_path / "start")
+    models = outcome.model(), plain_loop(task, KINDS[name], start)
+    ours, plain = (
         torch.cat([p.flatten() for p in (m[0] if task.personal else m).parameters()])
         for m in models
     )
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=5e-6)
+    first = torch.cat([p.flatten() for p in start])[: len(plain)]
     assert (plain - first).abs().max() > 1e-3

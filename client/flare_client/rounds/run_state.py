@@ -15,7 +15,15 @@ from flare_common.errors import FlareError
 from flare_common.model.entries import Entries
 from flare_common.model.layout import Role
 from flare_common.model.replica import Replica
-from flare_common.protocol.brief import layout_in, read_buffers, settings_for, write_buffers
+from flare_common.model.rounding import round_to
+from flare_common.protocol.blocks import read_block
+from flare_common.protocol.brief import (
+    grids_in,
+    layout_in,
+    read_buffers,
+    settings_for,
+    write_buffers,
+)
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 
@@ -44,8 +52,7 @@ class RunState:
         self.layout = learner.weights.layout
         self.brief = wire.Brief()
         self.rebrief(brief)
-        first = allocate(self.layout.size).copy_(learner.weights.flat)
-        self.replica = Replica(learner.weights, first)
+        self.replica = self.first_replica(allocate(self.layout.size))
         kept = self.layout.size if self.compressor.keeps_residual else 0
         self.residual = Residual(allocate(kept).zero_())
         self.last_delta: Entries | None = None
@@ -53,6 +60,11 @@ class RunState:
         """The replica matched the last digest it was given."""
         self.buffers: dict[str, Tensor] | None = None
         """The fleet's pooled buffers, if they have come for the replica's round."""
+
+    def first_replica(self, values: Tensor) -> Replica:
+        """Round 0 in the memory of `values`, as far as this device's `model()` gives it."""
+        round_to(self.grids, values.copy_(self.learner.weights.flat), self.layout)
+        return Replica(self.learner.weights, values)
 
     def rebrief(self, brief: wire.Brief) -> None:
         if brief == self.brief:
@@ -66,6 +78,7 @@ class RunState:
         if brief.task_digest and self.learner.task_digest not in ("", brief.task_digest):
             log.warning("The task's file differs from the server's, and status will say so.")
         self.algorithm = find_algorithm(settings.algorithm)
+        self.grids = grids_in(brief, self.layout)
         self.brief, self.settings = brief, settings
         self.compressor = self.algorithm.compressor(self.layout, settings)
 
@@ -83,7 +96,7 @@ class RunState:
             replica.apply(delta := codec.decode(payload, self.layout.size))
             self.last_delta = _sample(delta)
         for block in request.blocks:
-            self.write_block(block.number, block.data, keep_block)
+            self.write_block(block.number, read_block(block, self.layout, self.grids), keep_block)
         if request.HasField("buffers"):
             self.buffers = read_buffers(request.buffers, self.layout)
         self.whole = request.HasField("digest") and request.digest == replica.digest

@@ -89,8 +89,7 @@ class Store:
             self._reuse_blocks(run, None if stored is None or run.replica.round else stored)
         except DamagedFileError as error:
             self._set_aside(error)
-            first = run.replica.values.copy_(run.learner.weights.flat)
-            run.replica, run.last_delta = Replica(run.learner.weights, first), None
+            run.replica, run.last_delta = run.first_replica(run.replica.values), None
             run.residual.clear(0)
             self._reuse_blocks(run, None)
         return ticket

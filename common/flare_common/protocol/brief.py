@@ -11,6 +11,7 @@ from flare_common.errors import FlareError
 from flare_common.flower.app_terms import read_config, write_config
 from flare_common.model.digest import Digests
 from flare_common.model.layout import Layout, Role, TensorSpec
+from flare_common.model.rounding import EXPONENTS, STRETCH, Grid, Grids
 from flare_common.model.torch_internals import COMPILED
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
@@ -25,7 +26,12 @@ def next_ticket(ticket: int) -> int:
 
 
 def write_brief(
-    run: bytes, task: Task, settings: TrainingSettings, layout: Layout, origin: Digests
+    run: bytes,
+    task: Task,
+    settings: TrainingSettings,
+    layout: Layout,
+    origin: Digests,
+    grids: Grids | None = None,
 ) -> wire.Brief:
     return wire.Brief(
         run=run,
@@ -39,7 +45,16 @@ def write_brief(
         task_digest=task.digest,
         from_init=isinstance(settings, Settings) and settings.init is not None,
         pack=task.pack.offer if task.pack else None,
+        grids={place: wire.Grid(**grid._asdict()) for place, grid in (grids or {}).items()},
     )
+
+
+def grids_in(brief: wire.Brief, layout: Layout) -> Grids:
+    for place, grid in brief.grids.items():
+        size = layout.trained[place].size if place < len(layout.trained) else 0
+        if not size or len(grid.turns) != -(-size // STRETCH) or grid.exponent not in EXPONENTS:
+            raise FlareError("The first model's rounding does not fit its tensors.")
+    return {place: Grid(grid.exponent, grid.turns) for place, grid in brief.grids.items()}
 
 
 def settings_for(job: wire.Train | wire.Validate, settings: TrainingSettings) -> TrainingSettings:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flare_common.model.digest import Digests
-from flare_common.protocol.brief import read_digests
+from flare_common.protocol.blocks import write_block
+from flare_common.protocol.brief import grids_in, read_digests
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.storage.run import Run
 
@@ -45,11 +46,11 @@ class CatchUp:
         if self.round < run.round:
             return size
         room += size
+        grids = grids_in(run.brief, layout) if self.missing else {}
         while self.missing and size < room:
-            number = self.missing.popleft()
-            data = model.replica.read_block(number).tobytes()
-            request.blocks.add(number=number, data=data)
-            size += len(data)
+            block = write_block(model.replica, self.missing.popleft(), grids)
+            request.blocks.append(block)
+            size += len(block.data) + len(block.codes)
         request.blocks_left = len(self.missing)
         if not self.missing:
             request.digest, self.expected = model.digest, model.replica.digests

@@ -18,7 +18,7 @@ class Facts:
     """The task's file or installed name, and below it --data, for exporting."""
     data: str = ""
     layout: str = ""
-    """The model's tensors, as a brief in hex."""
+    """The model's tensors and the rounding of its first weights, as a brief in hex."""
     origin: str = ""
     """The digests of the first model's blocks, in hex."""
     base: str = ""

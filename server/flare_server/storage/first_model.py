@@ -7,13 +7,46 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_model
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from flare_common.errors import DamagedFileError, FlareError
+from flare_common.model.layout import Role
+from flare_common.model.rounding import Grids, round_to
 from flare_common.model.structure import personal_tensors
+from flare_common.model.weights import Weights
+from flare_common.site import Site
+from flare_common.storage.mounts import reading_data
+from flare_common.task import Task
 from flare_server.storage.base_model import Base
 from flare_server.storage.model_file import Checksums, ModelFile, checksums_of
+
+
+def first_weights(
+    task: Task, site: Site, seed: int, init: Path | None, base: Base | None = None
+) -> Weights:
+    """As `model()` and `init` give them, before any rounding."""
+    with reading_data(site.data):
+        module = task.seeded_model(site, seed)
+    changed = load_init(module, init, task.personal) if init else set()
+    weights = task.weights_of(module, site)
+    if base:
+        frozen = {spec.name: weights.tensor(spec) for spec in weights.layout.having(Role.FROZEN)}
+        base.hold(frozen, replaceable=changed.isdisjoint(frozen))
+    return weights
+
+
+def redraw(task: Task, site: Site, seed: int) -> dict[str, Tensor]:
+    """The trained tensors under another seed, which shows the random ones from the given."""
+    with reading_data(site.data):
+        held = task.seeded_model(site, seed ^ 1).named_parameters()
+    return {name: p.detach() for name, p in held if p.requires_grad and not is_lazy(p)}
+
+
+def rounded(weights: Weights, grids: Grids) -> Weights:
+    round_to(grids, weights.flat, weights.layout)
+    weights.load_flat()
+    return weights
 
 
 def load_init(model: nn.Module, path: Path, personal: Sequence[str] = ()) -> set[str]:

@@ -5,25 +5,25 @@ import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 
 from flare_common.algorithms import find_algorithm
 from flare_common.errors import FlareError
-from flare_common.model.layout import Layout, Role
+from flare_common.model.layout import Layout
+from flare_common.model.rounding import Grids, choose_grids
 from flare_common.model.weights import Weights
-from flare_common.protocol.brief import layout_in, read_digests, write_brief
+from flare_common.protocol.brief import grids_in, layout_in, read_digests, write_brief
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import FIXED_FOR_A_RUN, Settings
 from flare_common.site import Site
 from flare_common.storage.files import owning, sweep
-from flare_common.storage.mounts import reading_data, require_data
+from flare_common.storage.mounts import require_data
 from flare_common.task import Task
 from flare_server.aggregation.global_model import GlobalModel
 from flare_server.storage.base_model import Base
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.facts import Facts
-from flare_server.storage.first_model import load_init
+from flare_server.storage.first_model import first_weights, redraw, rounded
 from flare_server.storage.journal import Journal, journal_path
 from flare_server.storage.kept_models import KeptModels
 from flare_server.storage.metrics_file import MetricsFile
@@ -63,9 +63,7 @@ def open_run(
         site = Site(data, state=state / "task", options=settings.task, processor=settings.processor)
         site.state.mkdir(exist_ok=True)
         sweep(kept.path(0).parent)
-        weights = _first_model(
-            task, site, settings.seed, None if done else settings.init, kept.base
-        )
+        weights, grids = _first_model(task, site, settings, kept.base, resumed=bool(done))
         layout = weights.layout
         settings = settings.for_model(layout.size, len(layout.trained))
         if algorithm.compressor(layout, settings).limit > MAX_PAYLOAD:
@@ -76,11 +74,12 @@ def open_run(
         checkpoints.irreplaceable = settings.init is not None
         if done:
             init = settings.init if settings.init and settings.init.exists() else None
-            first_model = partial(_first_model, task, site, settings.seed, init)
             with journal.explaining():
-                _check_layout(facts, layout)
+                grids = _stored_grids(facts, layout)
             kept.base.restore(facts.base, state / "origin.safetensors")
-            checkpoints.restore(journal, first_model)
+            checkpoints.restore(
+                journal, lambda: rounded(first_weights(task, site, settings.seed, init), grids)
+            )
             kept.set_aside_strays(journal)
             _resume(facts, checkpoints, kept, model, settings)
         else:
@@ -92,13 +91,13 @@ def open_run(
         with journal.explaining():
             run_id, origin = bytes.fromhex(facts.run), bytes.fromhex(facts.origin)
             digests = read_digests(origin, layout)
-        brief = write_brief(run_id, task, settings, layout, digests)
+        brief = write_brief(run_id, task, settings, layout, digests, grids)
         if done and facts.task_digest not in ("", task.digest):
             log.warning("The task's file has changed since round %d.", done)
             facts.changed = facts.changed | {"task_file": task.digest}
         facts.task_digest = task.digest
         facts.settings, facts.state = settings.model_dump(mode="json"), "waiting"
-        shape = wire.Brief(tensors=brief.tensors, layers=brief.layers)
+        shape = wire.Brief(tensors=brief.tensors, layers=brief.layers, grids=brief.grids)
         facts.layout = shape.SerializeToString(deterministic=True).hex()
         devices, record = Roster(journal.devices(), done), journal.last_record()
         run = Run(
@@ -111,16 +110,14 @@ def open_run(
 
 
 def _first_model(
-    task: Task, site: Site, seed: int, init: Path | None, base: Base | None = None
-) -> Weights:
-    with reading_data(site.data):
-        module = task.seeded_model(site, seed)
-    changed = load_init(module, init, task.personal) if init else set()
-    weights = task.weights_of(module, site)
-    if base:
-        frozen = {spec.name: weights.tensor(spec) for spec in weights.layout.having(Role.FROZEN)}
-        base.hold(frozen, replaceable=changed.isdisjoint(frozen))
-    return weights
+    task: Task, site: Site, settings: Settings, base: Base, *, resumed: bool
+) -> tuple[Weights, Grids]:
+    """A resumed run's weights come from its checkpoints, and its grids from the journal."""
+    # First, so that two copies of the frozen tensors are never in memory together.
+    redrawn = {} if resumed or settings.init else redraw(task, site, settings.seed)
+    weights = first_weights(task, site, settings.seed, None if resumed else settings.init, base)
+    grids = choose_grids(weights.flat, weights.layout, redrawn)
+    return rounded(weights, grids), grids
 
 
 def _fitting_the_past(facts: Facts, done: int, task: Task, settings: Settings) -> Settings:
@@ -162,10 +159,12 @@ def _begin(facts: Facts, model: GlobalModel, task: Task, settings: Settings) -> 
     facts.origin, facts.trained_weights = origin, model.weights.layout.size
 
 
-def _check_layout(facts: Facts, layout: Layout) -> None:
-    began_with = layout_in(wire.Brief.FromString(bytes.fromhex(facts.layout)))
-    if difference := layout.difference(began_with, "the run's"):
+def _stored_grids(facts: Facts, layout: Layout) -> Grids:
+    """Refuses a model that is not the one the run began with."""
+    began_with = wire.Brief.FromString(bytes.fromhex(facts.layout))
+    if difference := layout.difference(layout_in(began_with), "the run's"):
         raise FlareError(f"The task's model has changed: {difference}. Start a new run.")
+    return grids_in(began_with, layout)
 
 
 def _resume(

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from flare_common import Site
 from flare_server.storage import checkpoints
 from rigs import tiny_task
 from rigs.rig import Rig
@@ -49,7 +50,9 @@ def test_a_returning_device_takes_the_cheaper_way(rig, away, by_blocks):
 
 def test_a_download_resumes_where_it_broke_off_while_rounds_go_on(rig):
     late = rig.boot(2, another_processor(rig.task, "0.weight"))
-    rig.serve(nodes=[0, 1], min_devices=2, **WIDE).until(2)
+    init = rig.folder / "init.pt"  # Its blocks travel whole, one to a request.
+    torch.save(rig.task.seeded_model(Site(options=WIDE["task"]), 0).state_dict(), init)
+    rig.serve(nodes=[0, 1], min_devices=2, init=init, **WIDE).until(2)
     rig.seconds[2] = 0.25
     rig.connect(2)
     rig.until(lambda: len(rig.blocks_sent(2)) >= 2)

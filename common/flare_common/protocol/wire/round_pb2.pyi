@@ -83,7 +83,7 @@ class Greeting(_message.Message):
     def __init__(self, version: _Optional[int] = ..., brief: _Optional[bytes] = ...) -> None: ...
 
 class Brief(_message.Message):
-    __slots__ = ("run", "task", "task_installed", "task_version", "settings", "tensors", "origin", "layers", "task_digest", "from_init", "pack")
+    __slots__ = ("run", "task", "task_installed", "task_version", "settings", "tensors", "origin", "layers", "task_digest", "from_init", "pack", "grids")
     class LayersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,13 @@ class Brief(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class GridsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Grid
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Grid, _Mapping]] = ...) -> None: ...
     RUN_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     TASK_INSTALLED_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +109,7 @@ class Brief(_message.Message):
     TASK_DIGEST_FIELD_NUMBER: _ClassVar[int]
     FROM_INIT_FIELD_NUMBER: _ClassVar[int]
     PACK_FIELD_NUMBER: _ClassVar[int]
+    GRIDS_FIELD_NUMBER: _ClassVar[int]
     run: bytes
     task: str
     task_installed: bool
@@ -113,7 +121,16 @@ class Brief(_message.Message):
     task_digest: str
     from_init: bool
     pack: Offer
-    def __init__(self, run: _Optional[bytes] = ..., task: _Optional[str] = ..., task_installed: bool = ..., task_version: _Optional[str] = ..., settings: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origin: _Optional[bytes] = ..., layers: _Optional[_Mapping[str, str]] = ..., task_digest: _Optional[str] = ..., from_init: bool = ..., pack: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+    grids: _containers.MessageMap[int, Grid]
+    def __init__(self, run: _Optional[bytes] = ..., task: _Optional[str] = ..., task_installed: bool = ..., task_version: _Optional[str] = ..., settings: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origin: _Optional[bytes] = ..., layers: _Optional[_Mapping[str, str]] = ..., task_digest: _Optional[str] = ..., from_init: bool = ..., pack: _Optional[_Union[Offer, _Mapping]] = ..., grids: _Optional[_Mapping[int, Grid]] = ...) -> None: ...
+
+class Grid(_message.Message):
+    __slots__ = ("exponent", "turns")
+    EXPONENT_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    exponent: int
+    turns: bytes
+    def __init__(self, exponent: _Optional[int] = ..., turns: _Optional[bytes] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("sha256", "size", "key", "serial")
@@ -166,12 +183,16 @@ class Status(_message.Message):
     def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., whole: bool = ..., exports: bool = ..., identity: _Optional[str] = ..., name: _Optional[str] = ..., task_digest: _Optional[str] = ...) -> None: ...
 
 class Block(_message.Message):
-    __slots__ = ("number", "data")
+    __slots__ = ("number", "data", "codes", "centre")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    CODES_FIELD_NUMBER: _ClassVar[int]
+    CENTRE_FIELD_NUMBER: _ClassVar[int]
     number: int
     data: bytes
-    def __init__(self, number: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    codes: bytes
+    centre: int
+    def __init__(self, number: _Optional[int] = ..., data: _Optional[bytes] = ..., codes: _Optional[bytes] = ..., centre: _Optional[int] = ...) -> None: ...
 
 class Train(_message.Message):
     __slots__ = ("counted", "recovery", "loss_ratio", "config", "wants_metrics")
