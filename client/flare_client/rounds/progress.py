@@ -5,6 +5,7 @@ import logging
 from flare_common.console.progress import Meter
 from flare_common.console.units import format_size
 from flare_common.model.layout import BLOCK_BYTES
+from flare_common.protocol.buffers import payload_bytes
 from flare_common.protocol.wire import round_pb2 as wire
 
 log = logging.getLogger(__name__)
@@ -42,9 +43,9 @@ class RoundProgress:
 
     def __call__(self, request: wire.Request, reply: wire.Reply) -> None:
         self._up += len(reply.update.payload) + reply.scores.ByteSize()
-        self._up += sum(map(len, reply.buffers.tensors.values()))
+        self._up += payload_bytes(reply.buffers)
         self._down += sum(map(len, request.deltas)) + sum(len(b.data) for b in request.blocks)
-        self._down += sum(map(len, request.buffers.tensors.values()))
+        self._down += payload_bytes(request.buffers)
         self._down += sum(map(len, request.train.recovery.updates.values()))
         if reply.HasField("update"):
             round, loss = request.round + 1, f"loss {reply.update.loss:.4g}"

@@ -17,13 +17,8 @@ from flare_common.model.layout import Role
 from flare_common.model.replica import Replica
 from flare_common.model.rounding import round_to
 from flare_common.protocol.blocks import read_block
-from flare_common.protocol.brief import (
-    grids_in,
-    layout_in,
-    read_buffers,
-    settings_for,
-    write_buffers,
-)
+from flare_common.protocol.brief import grids_in, layout_in, settings_for
+from flare_common.protocol.buffers import read_buffers, rounded, write_buffers
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 
@@ -155,7 +150,7 @@ class RunState:
     def calibrate(self) -> wire.Reply:
         self.learner.weights.load(self.replica.values)
         buffers = self.learner.calibrate(self.replica.round, self.settings)
-        return wire.Reply(buffers=write_buffers(buffers, self.layout))
+        return wire.Reply(buffers=write_buffers(rounded(buffers, self.layout), self.layout))
 
     def validate(self, job: wire.Validate) -> wire.Reply:
         self.load_model()

@@ -92,7 +92,7 @@ def _exponent(drawn: Tensor, other: Tensor) -> int | None:
 
 
 def _clearest_turn(values: NDArray[np.float32]) -> int:
-    fractions = np.sort(np.concatenate([np.modf(np.abs(values))[0], np.float32([0, 1])]))
+    fractions = np.sort(np.append(np.modf(np.abs(values))[0], [0, 1]))
     above = np.searchsorted(fractions, TURNING_POINTS)
     room = np.minimum(fractions[above] - TURNING_POINTS, TURNING_POINTS - fractions[above - 1])
     return int(room.argmax())

@@ -1,10 +1,7 @@
-"""What a device is told once about a run, and the buffers that travel at evaluations."""
-
-from collections.abc import Mapping
+"""What a device is told once about a run."""
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from flare_common.console.config import combine
 from flare_common.errors import FlareError
@@ -88,28 +85,3 @@ def read_digests(data: bytes, layout: Layout) -> Digests:
     if len(data) != 8 * len(layout.blocks):
         raise ValueError("the digests do not match the model's blocks")
     return np.frombuffer(data, dtype="<u8")
-
-
-def write_buffers(buffers: Mapping[str, Tensor], layout: Layout) -> wire.Buffers:
-    return wire.Buffers(
-        tensors={
-            position: buffers[spec.name].cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
-            for position, spec in enumerate(layout.travelling)
-            if spec.name in buffers and spec.size
-        }
-    )
-
-
-def read_buffers(message: wire.Buffers, layout: Layout) -> dict[str, Tensor]:
-    buffers = {}
-    for position, data in message.tensors.items():
-        if position >= len(layout.travelling):
-            raise ValueError("the model has no such buffer")
-        spec = layout.travelling[position]
-        if len(data) != spec.held_bytes:
-            raise ValueError(f"the buffer {spec.name} has the wrong length")
-        tensor = torch.frombuffer(bytearray(data), dtype=spec.torch_dtype).view(spec.shape)
-        if not tensor.isfinite().all() or (spec.name.endswith("running_var") and tensor.min() < 0):
-            raise ValueError(f"the buffer {spec.name} holds impossible values")
-        buffers[spec.name] = tensor
-    return buffers

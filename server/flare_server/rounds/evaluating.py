@@ -7,7 +7,7 @@ from itertools import count
 
 from flare_common.errors import FlareError
 from flare_common.learning.figures import Figures
-from flare_common.protocol.brief import read_buffers
+from flare_common.protocol.buffers import read_buffers, rounded
 from flare_server.aggregation import buffers, suspicion
 from flare_server.aggregation.standing import EXPLANATIONS
 from flare_server.rounds.poll import Phase, Poll, Turn
@@ -132,6 +132,7 @@ def _pool(poller: Poller, poll: Poll) -> bool:
                 device.odd_buffers = device in strays
             run.devices.unsaved.update(reports)
         sound = [report for device, report in reports.items() if device not in strays]
-        run.model.buffers = buffers.pool(sound or [*reports.values()], run.layout)
+        mean = buffers.pool(sound or [*reports.values()], run.layout)
+        run.model.buffers = rounded(mean, run.layout)  # Before any scoring, so all hold the same.
         run.model.buffers_round = run.round
     return bool(reports)

@@ -11,6 +11,7 @@ from flare_common import codec
 from flare_common.errors import printable
 from flare_common.model.entries import Entries
 from flare_common.protocol import clues
+from flare_common.protocol.buffers import payload_bytes
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.aggregation import influence
 from flare_server.aggregation.influence import Contribution
@@ -92,7 +93,7 @@ class Polls:
 
     def take(self, device: DeviceRecord, poll: Poll, reply: wire.Reply, seconds: float) -> bool:
         """Take in the answer to `poll`, which may have closed. Returns whether it is an update."""
-        size = len(reply.update.payload) + sum(map(len, reply.buffers.tensors.values()))
+        size = len(reply.update.payload) + payload_bytes(reply.buffers)
         self.count_traffic(device, up=size + reply.scores.ByteSize())
         roster, arrived = self._run.devices, False
         if reply.HasField("failure"):

@@ -10,7 +10,8 @@ from google.protobuf.message import DecodeError
 
 from flare_common.errors import printable
 from flare_common.model.layout import BLOCK_BYTES
-from flare_common.protocol.brief import next_ticket, write_buffers
+from flare_common.protocol.brief import next_ticket
+from flare_common.protocol.buffers import payload_bytes, write_buffers
 from flare_common.protocol.greeting import ROUND_PROTOCOL, brief_id
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.rounds.catch_up import CatchUp
@@ -207,7 +208,7 @@ class Sessions:
         if (session.exports or (poll and poll.job == "validate")) and self._lacks_buffers(session):
             request.buffers.CopyFrom(write_buffers(self._run.model.buffers, self._run.layout))
             session.buffers_round = self._run.round
-        return sum(map(len, request.buffers.tensors.values()))
+        return payload_bytes(request.buffers)
 
     def _lacks_buffers(self, session: Session) -> bool:
         return session.buffers_round != self._run.model.buffers_round == self._run.round

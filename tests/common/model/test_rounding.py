@@ -108,7 +108,7 @@ def test_a_damaged_block_is_refused(spoil):
     flat, layout, grids = drawn(DRAWS["normal"])
     block = write_block(replica_of(after_rounding(flat, layout, grids)), 0, grids)
     block.MergeFrom(wire.Block(**spoil))
-    with pytest.raises(ValueError, match="block"):
+    with pytest.raises(ValueError, match=r"damaged|wrong length"):
         read_block(block, layout, grids)
 
 

@@ -255,7 +255,7 @@ class Update(_message.Message):
     def __init__(self, payload: _Optional[bytes] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., residual_norm: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., start_loss: _Optional[int] = ..., data_scale: _Optional[int] = ...) -> None: ...
 
 class Buffers(_message.Message):
-    __slots__ = ("tensors",)
+    __slots__ = ("tensors", "norms", "codes")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -264,8 +264,22 @@ class Buffers(_message.Message):
         value: bytes
         def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    NORMS_FIELD_NUMBER: _ClassVar[int]
+    CODES_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.ScalarMap[int, bytes]
-    def __init__(self, tensors: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+    norms: _containers.RepeatedCompositeFieldContainer[Norm]
+    codes: bytes
+    def __init__(self, tensors: _Optional[_Mapping[int, bytes]] = ..., norms: _Optional[_Iterable[_Union[Norm, _Mapping]]] = ..., codes: _Optional[bytes] = ...) -> None: ...
+
+class Norm(_message.Message):
+    __slots__ = ("mean", "centre", "apart")
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    CENTRE_FIELD_NUMBER: _ClassVar[int]
+    APART_FIELD_NUMBER: _ClassVar[int]
+    mean: int
+    centre: int
+    apart: bytes
+    def __init__(self, mean: _Optional[int] = ..., centre: _Optional[int] = ..., apart: _Optional[bytes] = ...) -> None: ...
 
 class Scores(_message.Message):
     __slots__ = ("totals", "examples", "states")
