@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,15 @@ class Revoked:
 
 
 Event = Joined | Received | Left | Revoked
+
+
+class GatewayState(TypedDict):
+    """A gateway on the broker, as status shows it."""
+
+    name: str
+    state: str
+    """serving, stopped or lost."""
+    devices: int
 
 
 class Transport(Protocol):

@@ -9,11 +9,11 @@ import re
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from platformdirs import user_data_path
@@ -27,7 +27,7 @@ from flare_server.fleet.certificates import leaf, new_certificate, read_certific
 
 FORMAT = 2
 FILE = "fleet.db"
-MAX_DEVICES = 100_000
+MAX_DEVICES = 2_000_000
 
 _SCHEMA = (
     "CREATE TABLE keys (authority BLOB NOT NULL, chain BLOB NOT NULL, key BLOB NOT NULL)",
@@ -71,8 +71,7 @@ class Member:
     """The last that it has started. Like `software`, this is the device's own word."""
 
 
-@dataclass(frozen=True, slots=True)
-class Contact:
+class Contact(NamedTuple):
     """When a device was heard, and what it said that it runs. None is no news."""
 
     time: float
@@ -88,11 +87,29 @@ class Credentials:
     key: bytes = field(repr=False)
     proof: bytes
     """The authority's word that the chain's first certificate is this fleet's."""
+    authority: bytes
+    """The public half of the fleet's key."""
+
+
+class Claim(NamedTuple):
+    """Who a device says it is. With hashes alone, whoever reads it cannot pose as the device."""
+
+    secret_hash: bytes
+    name: str
+    token_hash: bytes
+
+    @classmethod
+    def of(cls, secret: bytes, name: str, token: bytes) -> Self:
+        return cls(_hash(secret), name, _hash(token))
+
+    @property
+    def identity(self) -> str:
+        """A device's public name. It has 60 bits, so that it also serves as a node id."""
+        return self.secret_hash[:8].hex()[:15]
 
 
 def identity_of(secret: bytes) -> str:
-    """A device's public name. It has 60 bits, so that it also serves as a node id."""
-    return _hash(secret).hex()[:15]
+    return Claim.of(secret, "", b"").identity
 
 
 def read_label(text: str) -> str:
@@ -179,11 +196,13 @@ class Fleet:
                 [(identity,) for identity in identities],
             )
 
-    def devices(self) -> list[Member]:
+    def devices(self, called: str | None = None) -> list[Member]:
+        """All of them, or those of one name or identity."""
         with self._transaction(write=False) as db:
             rows = db.execute(
                 "SELECT identity, name, enrolled, revoked, labels, last_contact, software, pack "
-                "FROM devices ORDER BY rowid"
+                "FROM devices WHERE ?1 IS NULL OR name = ?1 OR identity = lower(?1) ORDER BY rowid",
+                (called and called.encode(errors="replace").decode(),),
             )
             return [
                 Member(identity, name, at, bool(out), tuple(labels.split()), *contact)
@@ -234,36 +253,32 @@ class Fleet:
     def credentials(self) -> Credentials:
         with self._transaction(write=False) as db:
             chain, key = db.execute("SELECT chain, key FROM keys").fetchone()
-        return Credentials(chain, key, self._signer.sign(endorsement(leaf(chain))))
+        return self.certify(chain, key)
+
+    def certify(self, chain: bytes, key: bytes) -> Credentials:
+        """Vouch for a certificate, for good."""
+        return Credentials(chain, key, self._signer.sign(endorsement(leaf(chain))), self.authority)
 
     def admit(self, secret: bytes, name: str, token: bytes) -> list[str]:
-        """Recognise a device, or enrol it by its invite's token, and return its labels.
+        """Recognise a device, or enrol it by its invite's token, and return its labels."""
+        (outcome,) = self.admit_all([Claim.of(secret, name, token)])
+        if isinstance(outcome, Refused):
+            raise outcome
+        return outcome
 
-        Raises `Refused` for any other. The device chose its secret, so enrolling again after a
-        lost answer is just recognition.
-        """
-        identity = identity_of(secret)
+    def admit_all(self, claims: Sequence[Claim]) -> list[list[str] | Refused]:
+        """The same for many, in one transaction."""
+        outcomes: list[list[str] | Refused] = []
         with self._transaction() as db:
-            known = db.execute(
-                "SELECT secret_hash, name, revoked, labels FROM devices WHERE identity = ?",
-                (identity,),
-            ).fetchone()
-            if known is None:
-                labels, now = _take_place(db, token), time.time()
-                row = (identity, _hash(secret), name, now, labels, now)
-                db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0, ?, ?, '', '')", row)
-                return labels.split()
-            secret_hash, known_name, revoked, labels = known
-            if revoked:
-                raise Refused(Refusal.REVOKED)
-            if not secrets.compare_digest(secret_hash, _hash(secret)):
-                raise Refused(Refusal.NOT_INVITED)
-            if name != known_name:
-                db.execute("UPDATE devices SET name = ? WHERE identity = ?", (name, identity))
-            return str(labels).split()
+            for claim in claims:
+                try:
+                    outcomes.append(_admit(db, claim).split())
+                except Refused as refusal:
+                    outcomes.append(refusal)
+        return outcomes
 
     def _find(self, word: str) -> Member:
-        devices = self.devices()
+        devices = self.devices(word)
         named = [device for device in devices if device.name == word]
         found = (
             [device for device in devices if device.identity == word.lower()]
@@ -275,7 +290,7 @@ class Fleet:
         if found:
             identities = ", ".join(device.identity for device in found[:10])
             raise FlareError(f"{len(found)} devices are named '{word}'. Name one of: {identities}.")
-        names = {device.name for device in devices}
+        names = {device.name for device in self.devices()}
         hint = printable(suggestion(word, names)) if names else "None has enrolled; check --fleet."
         raise FlareError(f"The fleet in {self.folder} has no device '{printable(word)}'. {hint}")
 
@@ -301,9 +316,30 @@ class Fleet:
             raise FlareError(f"{self._path} is damaged ({error}). Restore a backup.") from error
 
 
-def _take_place(db: sqlite3.Connection, token: bytes) -> str:
+def _admit(db: sqlite3.Connection, claim: Claim) -> str:
+    """The device chose its secret, so enrolling again after a lost answer is just recognition."""
+    identity = claim.identity
+    known = db.execute(
+        "SELECT secret_hash, name, revoked, labels FROM devices WHERE identity = ?", (identity,)
+    ).fetchone()
+    if known is None:
+        labels, now = _take_place(db, claim.token_hash), time.time()
+        row = (identity, claim.secret_hash, claim.name, now, labels, now)
+        db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0, ?, ?, '', '')", row)
+        return labels
+    secret_hash, name, revoked, labels = known
+    if revoked:
+        raise Refused(Refusal.REVOKED)
+    if not secrets.compare_digest(secret_hash, claim.secret_hash):
+        raise Refused(Refusal.NOT_INVITED)
+    if name != claim.name:
+        db.execute("UPDATE devices SET name = ? WHERE identity = ?", (claim.name, identity))
+    return str(labels)
+
+
+def _take_place(db: sqlite3.Connection, token_hash: bytes) -> str:
     """Returns the invite's labels."""
-    key = (_hash(token),)
+    key = (token_hash,)
     invite = db.execute(
         "SELECT places, expires, labels FROM invites WHERE token_hash = ?", key
     ).fetchone()
@@ -314,7 +350,8 @@ def _take_place(db: sqlite3.Connection, token: bytes) -> str:
         raise Refused(Refusal.INVITE_EXPIRED)
     if places == 0:
         raise Refused(Refusal.INVITE_USED)
-    if db.execute("SELECT count(*) FROM devices").fetchone()[0] >= MAX_DEVICES:
+    # No row is ever deleted, so the last one's number counts them without reading them.
+    if (db.execute("SELECT max(rowid) FROM devices").fetchone()[0] or 0) >= MAX_DEVICES:
         raise Refused(Refusal.FULL)
     db.execute("UPDATE invites SET places = places - 1 WHERE token_hash = ?", key)
     return str(labels)

@@ -238,7 +238,7 @@ with Gateway("127.0.0.1:0", None):
 
 
 def test_a_gateway_says_when_open_files_run_short(start, monkeypatch, caplog):
-    monkeypatch.setattr("flare_server.gateway.gateway.most_connections", lambda limits: 2)
+    monkeypatch.setattr("flare_server.gateway.listener.most_connections", lambda limits: 2)
     _, _, call = start(timing=Timing(probe=0.2))
     assert all(call().hello(number).read().welcome for number in range(2))
     eventually(lambda: "ulimit -n" in caplog.text)

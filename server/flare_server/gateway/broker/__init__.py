@@ -1,0 +1,1 @@
+"""Gateways in processes of their own, which reach the run through NATS."""
