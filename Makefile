@@ -7,7 +7,7 @@ WIRE := common/flare_common/protocol/wire
 # Without cached bytecode, every process that imports torch starts seconds later.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-flower test-examples test-browser test-proxies test-field lint docs proto testbed bench peers
+.PHONY: demo test test-flower test-examples test-browser test-proxies test-broker test-field lint docs proto testbed bench peers
 
 demo: $(READY)
 	$(BIN)/flare-lab demo
@@ -22,6 +22,10 @@ test-browser: $(READY)
 # Needs haproxy, nginx and tinyproxy on the PATH. The tests start them on loopback.
 test-proxies: $(READY)
 	$(BIN)/pytest -q -n 2 tests/proxies/test_*.py
+
+# Needs nats-server on the PATH. The tests start it on loopback.
+test-broker: $(READY)
+	$(BIN)/pytest -q -n 2 tests/broker/test_*.py
 
 # Tasks that crash or hang, and kills during a change of task. Each start of a task imports torch.
 test-field: $(READY)

@@ -36,6 +36,7 @@ nav:
       - guides/android.md
       - guides/docker.md
       - guides/proxies.md
+      - guides/gateways.md
       - guides/monitoring.md
       - guides/suspects.md
       - guides/traffic.md
@@ -54,12 +55,14 @@ nav:
       - reference/link.md
       - reference/round-protocol.md
       - reference/codec.md
+      - reference/broker.md
       - reference/architecture.md
   - Measurements:
       - Method: measurements/index.md
       - measurements/accuracy.md
       - measurements/traffic.md
       - measurements/speed.md
+      - measurements/scale.md
       - measurements/faults.md
       - measurements/suspects.md
       - measurements/comparison.md

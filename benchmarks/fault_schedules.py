@@ -12,17 +12,20 @@ from pathlib import Path
 
 import torch
 
-from rigs.schedules import schedules
+from rigs.broker_schedules import BrokeredWorld
+from rigs.schedules import World, schedules
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=100_000)
+    parser.add_argument("--gateways", action="store_true", help="with two, and a broker")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     tally, failed = Counter(), []
-    with tempfile.TemporaryDirectory() as folder, schedules(Path(folder), tally) as run:
+    kind = BrokeredWorld if arguments.gateways else World
+    with tempfile.TemporaryDirectory() as folder, schedules(Path(folder), tally, kind) as run:
         for done in range(1, arguments.count + 1):
             try:
                 run(seed := arguments.first + done - 1)

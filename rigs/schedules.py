@@ -327,7 +327,7 @@ class World:
 
 
 @contextmanager
-def schedules(folder, tally):
+def schedules(folder, tally, kind=World):
     """Yields a function that runs and checks the schedule of a seed. `tally` counts the faults."""
     world = None
 
@@ -345,7 +345,7 @@ def schedules(folder, tally):
     def run(seed):
         nonlocal world
         checkpoints.EVERY_ROUNDS = 2 if seed % 3 == 0 else 1000
-        world = World(folder / str(seed), seed, tally)
+        world = kind(folder / str(seed), seed, tally)
         try:
             with world.stack:
                 world.start_server()

@@ -18,7 +18,7 @@ from flare_client.rounds.store import Store
 from flare_client.training.learner import Learner
 from flare_client.training.task_learner import open_task_learner
 from flare_common.errors import FlareError
-from flare_common.protocol.link import split_address
+from flare_common.protocol.link import split_addresses
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.site import Site
@@ -70,7 +70,7 @@ def assemble_device(
 
 def share_of_threads(server: str, devices: int) -> int | None:
     """Devices that split one data set beside their server are taken to share its processor too."""
-    host, _ = split_address(server)
+    host, _ = split_addresses(server)[0]
     loopback = host in ("localhost", "::1") or host.startswith("127.")
     if devices == 1 or not loopback or "OMP_NUM_THREADS" in os.environ:
         return None

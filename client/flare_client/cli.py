@@ -15,7 +15,10 @@ app = new_command()
 @app.callback(invoke_without_command=True)
 def join(
     context: typer.Context,
-    server: Annotated[str | None, Option(metavar="HOST:PORT", help="The server.")] = None,
+    server: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="The server, or its gateways with commas between."),
+    ] = None,
     proxy: Annotated[
         str | None, Option(metavar="URL", help="Reach the server through this HTTP proxy.")
     ] = None,

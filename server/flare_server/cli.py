@@ -12,6 +12,7 @@ from typer import Argument, Option
 from flare_common.console.command import importing, new_command, run_command, stop_on_signals
 from flare_common.errors import FlareError, printable
 from flare_server import flags
+from flare_server.gateway.broker.address import read_broker
 
 if TYPE_CHECKING:
     from flare_server.fleet.register import Fleet
@@ -22,6 +23,15 @@ FleetFolder = Annotated[
     Path | None, Option("--fleet", metavar="DIR", help="Default: the run's, or this account's.")
 ]
 
+BrokerLogin = Annotated[
+    Path | None, Option(metavar="FILE", help="Holds the broker's USER:PASSWORD, or its token.")
+]
+BrokerCa = Annotated[
+    Path | None, Option(metavar="FILE", help="Signed the broker's certificate. Default: any CA.")
+]
+Insecure = Annotated[bool, Option("--insecure", help="No TLS and no invites.")]
+LISTEN = "Default: port 9092, on loopback only if --insecure."
+
 
 @app.command("run")
 def run_server(
@@ -31,15 +41,20 @@ def run_server(
     fleet: FleetFolder = None,
     listen: Annotated[
         str | None,
-        Option(metavar="HOST:PORT", help="Default: port 9092, on loopback only if --insecure."),
+        Option(metavar="HOST:PORT", help=f"{LISTEN} With --broker it can be off."),
     ] = None,
+    broker: Annotated[
+        str | None, Option(metavar="URL", help="Take gateways on this NATS server too.")
+    ] = None,
+    broker_login: BrokerLogin = None,
+    broker_ca: BrokerCa = None,
     data: flags.Data = None,
     label: Annotated[str | None, Option(help="Take only the devices with this label.")] = None,
     min_devices: Annotated[int | None, Option(help="The first round waits for these.")] = None,
     every: Annotated[
         str | None, Option(metavar="DURATION", help="Time between rounds, such as 30m.")
     ] = None,
-    insecure: Annotated[bool, Option("--insecure", help="No TLS and no invites.")] = False,
+    insecure: Insecure = False,
     certificate: Annotated[
         tuple[Path, Path] | None,
         Option(metavar="CERT KEY", help="Serve the fleet with your own certificate from now on."),
@@ -66,6 +81,10 @@ def run_server(
     """Begin a run, or resume the one in its folder."""
     if insecure and certificate:
         raise FlareError("--insecure turns TLS off, so it cannot go with --certificate.")
+    off = (listen or "").strip().lower() == "off"
+    if not broker and (off or broker_login or broker_ca):
+        raise FlareError("--listen off, --broker-login and --broker-ca need --broker too.")
+    nats = read_broker(broker, broker_login, broker_ca) if broker else None
     stop = stop_on_signals()
     loaded, settings = flags.task_and_settings(context.params)
     with importing():
@@ -73,11 +92,55 @@ def run_server(
         from flare_server.serving import ServerOptions, assembled
 
     dedicate_process()
-    listen = listen or flags.default_address(insecure)
+    listen = None if off else listen or flags.default_address(insecure)
     shown = status, status_names or (), tensorboard
-    options = ServerOptions(data, listen, fleet, insecure, certificate, *shown)
+    options = ServerOptions(data, listen, fleet, insecure, certificate, *shown, broker=nats)
     with assembled(folder, loaded, settings, options, stop) as server:
         server.run_out()
+
+
+@app.command()
+def gateway(
+    broker: Annotated[str, Option(metavar="URL", help="The run's, such as nats://HOST:4222.")],
+    fleet: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="A folder from certify, or the fleet. Default: this account's."),
+    ] = None,
+    listen: Annotated[str | None, Option(metavar="HOST:PORT", help=LISTEN)] = None,
+    broker_login: BrokerLogin = None,
+    broker_ca: BrokerCa = None,
+    insecure: Insecure = False,
+) -> None:
+    """Hold devices' connections for a run in another process, until stopped."""
+    nats, stop = read_broker(broker, broker_login, broker_ca), stop_on_signals()
+    with importing():
+        import asyncio
+
+        from flare_server.fleet.gateway_key import gateway_credentials
+        from flare_server.gateway.broker.serving import serve_devices
+        from flare_server.gateway.process import dedicate_process
+
+    credentials = None if insecure else gateway_credentials(fleet)
+    dedicate_process()
+    asyncio.run(serve_devices(nats, listen or flags.default_address(insecure), credentials, stop))
+
+
+@app.command()
+def certify(
+    folder: Annotated[Path, Argument(metavar="DIR", help="To be the gateway's --fleet.")],
+    fleet: FleetFolder = None,
+    certificate: Annotated[
+        tuple[Path, Path] | None,
+        Option(metavar="CERT KEY", help="Your own certificate, in place of a new one."),
+    ] = None,
+) -> None:
+    """Make a TLS key that devices trust, for a gateway on another machine."""
+    from flare_server.fleet.certificates import new_certificate, read_certificate
+    from flare_server.fleet.gateway_key import write_gateway_key
+
+    pair = read_certificate(*certificate) if certificate else new_certificate()
+    write_gateway_key(folder, _existing(fleet).certify(*pair))
+    print(f"Wrote a gateway's key to {folder}. Keep it secret: it cannot be withdrawn.")
 
 
 @app.command("status")

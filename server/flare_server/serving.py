@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from flare_common.errors import FlareError, TransientError
 from flare_common.settings import Settings
 from flare_common.task import Task
 from flare_server.fleet.of_run import fleet_of_run
+from flare_server.gateway.broker.address import Broker
 from flare_server.gateway.gateway import Gateway
 from flare_server.progress import log_ending, watched
 from flare_server.rounds.coordinator import Coordinator
@@ -40,7 +41,7 @@ class ServerOptions:
 
     data: Path | None = None
     listen: str | None = None
-    """With None there is no gateway."""
+    """With None there is no gateway in this process."""
     fleet: Path | None = None
     insecure: bool = False
     certificate: tuple[Path, Path] | None = None
@@ -49,6 +50,11 @@ class ServerOptions:
     tensorboard: bool = False
     wait: float = 0
     """How long a predecessor may take to give up the folder, and the port."""
+    broker: Broker | None = None
+
+    @property
+    def has_gateways(self) -> bool:
+        return bool(self.listen or self.broker)
 
 
 class Server:
@@ -65,6 +71,7 @@ class Server:
         self.inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.routes: dict[int, Transport] = {}
         self._save_at = 0.0
+        self._gateways = [transport for transport in transports if isinstance(transport, Gateway)]
         for transport in transports:
             transport.limit_frames(coordinator.frame_limit)
             transport.attach(partial(self._deliver, transport))
@@ -83,6 +90,8 @@ class Server:
             events = [] if coordinator.turn else self.events(coordinator.wake_at - _clock())
             self.send(coordinator.step(events))
             if _clock() >= self._save_at:
+                states = (state for gateway in self._gateways for state in gateway.states())
+                self.run.journal.facts.gateways = [*map(asdict, states)]
                 self.run.save()
                 self._save_at = _clock() + SAVE_DEVICES_EVERY
             if coordinator.turn:
@@ -123,15 +132,15 @@ def assembled(
 ) -> Iterator[Server]:
     """Open the run, its gateway and its status page, for `flare-server run` or a strategy."""
     if settings.label:
-        if options.insecure or not options.listen:
+        if options.insecure or not options.has_gateways:
             raise FlareError(
                 "Only invited devices have labels. Listen with TLS, or drop the label."
             )
         transports = ()  # Flower's nodes have none.
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, task, settings, options.data, wait=options.wait))
-        if options.listen:
-            transports = [_open_gateway(run, options.listen, options, stop, stack), *transports]
+        if options.has_gateways:
+            transports = [_open_gateway(run, options, stop, stack), *transports]
         shown = options.status, options.status_names, options.tensorboard
         on_round = stack.enter_context(watched(folder, settings.rounds, *shown))
         coordinator = Coordinator(run, _clock, on_round, evaluation=evaluation, scores_beside=True)
@@ -177,7 +186,7 @@ def _serving(
 
 
 def _open_gateway(
-    run: Run, listen: str, options: ServerOptions, stop: threading.Event, stack: ExitStack
+    run: Run, options: ServerOptions, stop: threading.Event, stack: ExitStack
 ) -> Gateway:
     met = {identity: device.outcome == "revoked" for identity, device in run.devices.items()}
     fleet = fleet_of_run(journal_path(run.folder).parent, options.fleet, options.insecure, met)
@@ -186,7 +195,9 @@ def _open_gateway(
     give_up, said = time.monotonic() + options.wait, False
     while True:
         try:
-            gateway = stack.enter_context(Gateway(listen, fleet, label=run.settings.label))
+            gateway = stack.enter_context(
+                Gateway(options.listen, fleet, broker=options.broker, label=run.settings.label)
+            )
         except TransientError as error:
             if time.monotonic() >= give_up or stop.wait(0.5):
                 raise
@@ -194,7 +205,10 @@ def _open_gateway(
                 log.info("%s Waiting up to %d s for it.", error, options.wait)
             said = True
         else:
-            log.info("Listening on port %d.", gateway.port)
+            if options.listen:
+                log.info("Listening on port %d.", gateway.port)
+            if options.broker:
+                log.info("Taking gateways on the broker at %s.", options.broker)
             return gateway
 
 

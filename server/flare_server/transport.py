@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol, TypedDict
+from typing import Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,8 @@ class Revoked:
 Event = Joined | Received | Left | Revoked
 
 
-class GatewayState(TypedDict):
+@dataclass(frozen=True, slots=True)
+class GatewayState:
     """A gateway on the broker, as status shows it."""
 
     name: str

@@ -33,7 +33,12 @@ class _Briefed(Exception):
 
 
 class _DialOnce(Dialer):
+    _failures = 0
+
     async def _back_off(self, error: Lost) -> None:
+        self._failures += 1
+        if self._failures < len(self._gateways):
+            return
         if isinstance(error, WrongServer):
             raise WrongServerError(str(error))
         raise TransientError(

@@ -18,7 +18,7 @@ from flare_client.link.reconnect import Backoff, Route
 from flare_client.link.responder import Answer, Ask
 from flare_client.options import Options
 from flare_common.errors import FlareError
-from flare_common.protocol.link import TIMING, Timing, split_address
+from flare_common.protocol.link import TIMING, Timing, join_address, split_addresses
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,9 @@ class Dialer:
     ) -> None:
         self._ask = ask
         self._server = options.server or ""
-        self._host, self._port = split_address(self._server)
+        self._gateways = split_addresses(self._server)
+        random.shuffle(self._gateways)  # So that a fleet spreads over them.
+        self._host, self._port = self._gateways[0]
         self._proxy = read_proxy(options.proxy) if options.proxy else None
         self._allowance = None if options.allowance is None else Allowance(state, options.allowance)
         self._identity = Identity(state, options.invite, options.insecure)
@@ -68,19 +70,22 @@ class Dialer:
         """One stream from its opening to its end. None means that it is time to try again."""
         await self._wait_for_allowance()
         self._cost = 0
-        address, self._address = self._address, ""
+        address, self._address, entered = self._address, "", False
         try:
             with closing(self._dial(secure=not self._insecure)) as stream:
                 stream.answer_due = bool(address)
                 await self._enter(stream, address)
-                level = logging.DEBUG if address else logging.INFO
-                log.log(level, "Connected to %s.", self._server)
+                level, entered = logging.DEBUG if address else logging.INFO, True
+                log.log(level, "Connected to %s.", join_address(self._host, self._port))
                 outcome = await self._converse(stream)
         except Lost as error:
             if self._unsaved:
                 raise self._unsaved from None
             if not (self._allowance and self._allowance.exhausted):
                 await self._back_off(error)
+            if not entered:
+                self._gateways.append(self._gateways.pop(0))
+                self._host, self._port = self._gateways[0]
             return None
         self._address = "" if stream.draining else stream.address
         return outcome

@@ -73,6 +73,11 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split_addresses(addresses: str) -> list[tuple[str, int]]:
+    """Read one, or several with commas between."""
+    return [split_address(address) for address in addresses.strip(", ").split(",")]
+
+
 def split_address(address: str, default_port: int = DEFAULT_PORT) -> tuple[str, int]:
     """Read HOST, HOST:PORT or [IPV6]:PORT."""
     try:

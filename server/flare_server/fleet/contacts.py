@@ -33,4 +33,4 @@ class Contacts:
         if not even_early and time.monotonic() < self._taken + wait:
             return news
         heard, self._heard, self._taken = self._heard, {}, time.monotonic()
-        return {identity: Contact(at) for identity, at in heard.items()} | news
+        return {who: news.get(who, Contact(at))._replace(time=at) for who, at in heard.items()}

@@ -82,11 +82,13 @@ class Gateway:
     async def _open(self, stack: AsyncExitStack) -> None:
         fleet, directory = self._fleet, self._directory
         if self._listen:
-            own = listening(self._listen, fleet and fleet.credentials(), self._timing, self._limits)
+            credentials = fleet.credentials() if fleet else None
+            own = listening(self._listen, credentials, self._timing, self._limits)
             connections, self.port = await stack.enter_async_context(own)
             connections.report_to(directory.open(connections))
         if self._broker:
             from flare_server.gateway.broker.serving import serving_gateways
 
-            hub = serving_gateways(self._broker, fleet and fleet.authority, directory, self._timing)
+            authority = fleet.authority if fleet else None
+            hub = serving_gateways(self._broker, authority, directory, self._timing)
             self.states = (await stack.enter_async_context(hub)).states

@@ -63,6 +63,8 @@ class _StatusCollector(Collector):
         first = status["devices"][:MOST_NAMED_DEVICES]
         losses = {(str(d["id"]), d["name"]): d["loss"] for d in first if d["loss"] is not None}
         yield _gauges("device_loss", "The global model's, on its data.", "id device", losses)
+        held = {(g["name"], g["state"]): g["devices"] for g in status["gateways"]}
+        yield _gauges("gateway_devices", "How many each gateway holds.", "gateway state", held)
         payload = CounterMetricFamily("flare_payload_bytes", "Payload.", labels=["direction"])
         payload.add_metric(["up"], traffic["up_bytes"])
         payload.add_metric(["down"], traffic["down_bytes"])

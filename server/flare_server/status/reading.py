@@ -89,6 +89,7 @@ class Status(TypedDict):
     in_trouble: int
     device_states: dict[str, int]
     devices: list[DeviceStatus]
+    gateways: list[dict[str, Any]]
 
 
 class RunReader:
@@ -168,6 +169,7 @@ class RunReader:
             in_trouble=sum(device["trouble"] for device in devices),
             device_states=dict(Counter(device["state"] for device in devices)),
             devices=devices,
+            gateways=facts.gateways if live else [],
         )
 
 

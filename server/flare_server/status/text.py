@@ -29,6 +29,8 @@ def as_text(status: Status, *, all_devices: bool = False) -> str:
         if covered:
             summary.append(("Scored by", format_coverage(covered)))
     lines = [f"{title} ({status['state']})", *notices(status), "", *aligned(summary)]
+    if gateways := [(g["name"], g["state"], f"{g['devices']:,}") for g in status["gateways"]]:
+        lines += ["", *aligned([("Gateway", "State", "Devices"), *gateways])]
     devices = status["devices"] if all_devices else status["devices"][:MOST_DEVICES]
     if devices:
         lines += ["", *aligned([COLUMNS, *(_row(device, status) for device in devices)])]

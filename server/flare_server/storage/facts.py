@@ -38,6 +38,8 @@ class Facts:
     """What the operator should know of the run just now."""
     attendance: list[int] = field(default_factory=list)
     """How many devices could train, in each of the last rounds."""
+    gateways: list[dict[str, Any]] = field(default_factory=list)
+    """Those on the broker, each a `GatewayState`."""
     resumed_after: list[int] = field(default_factory=list)
     """The rounds after which a server started. The gap after one is not running time."""
     forgotten: int = 0

@@ -137,7 +137,7 @@ async def _lets_anyone_in(broker: Broker) -> bool:
 
 
 async def _connect(broker: Broker, login: str) -> Client:
-    client, errors = Client(), []
+    client, errors = Client(), list[Exception]()
 
     async def note(error: Exception) -> None:
         if client.is_connected:

@@ -37,6 +37,10 @@ class GatewayEnd:
         self._streams: Streams | None = None
         self._epoch = 0
         self._other_version = 0
+        self._seats: list[int] = []
+        self._frames: list[bytes] = []
+        self._size = 0
+        """Of those answers, which wait for the next batch."""
         self._call_anew(now)
 
     @property
@@ -152,12 +156,11 @@ class GatewayEnd:
 
     def _call_anew(self, now: float) -> None:
         self._epoch += 1
-        named = {"gateway": self.number, "epoch": self._epoch}
-        header = wire.Envelope(version=VERSION, name=self._name, **named)
+        header = wire.Envelope(
+            version=VERSION, gateway=self.number, epoch=self._epoch, name=self._name
+        )
         self._trunk, self._cache = Trunk(header, self._timing, now), Cache()
-        self._seats: list[int] = []
-        self._frames: list[bytes] = []
-        self._size = 0
+        self._seats, self._frames, self._size = [], [], 0
         if self._streams:
             self._streams.report_to(None)
         self.wake()

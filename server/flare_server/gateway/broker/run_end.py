@@ -133,8 +133,8 @@ class RunEnd:
         if envelope.run or envelope.closed or envelope.version != VERSION:
             self._farewells.append((str(envelope.gateway), farewell(envelope)))
             return None
-        named = {"gateway": envelope.gateway, "epoch": envelope.epoch}
-        header = wire.Envelope(version=VERSION, run=secrets.randbits(63) + 1, **named)
+        header = wire.Envelope(version=VERSION, gateway=envelope.gateway, epoch=envelope.epoch)
+        header.run = secrets.randbits(63) + 1
         name = printable(envelope.name, 2 * NAME_LENGTH)
         remote = _Remote(name, Trunk(header, self._timing, now), self._directory, self.wake)
         self._remotes[envelope.gateway] = remote

@@ -57,7 +57,7 @@ async def serve_devices(
             await asyncio.sleep(_STOP_CHECK)
 
     end = GatewayEnd(_name(listen), timing, time.monotonic())
-    prefix = broker.subject(credentials and credentials.authority)
+    prefix = broker.subject(credentials.authority if credentials else None)
     bus = Bus(broker, prefix, str(end.number), end, beat(timing))
     await _first_connection(bus)
     async with bus.carrying():

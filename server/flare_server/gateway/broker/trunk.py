@@ -90,5 +90,7 @@ class Trunk:
 
 def farewell(header: Envelope) -> bytes:
     """Says that the trunk of this header is no more."""
-    named = {"gateway": header.gateway, "epoch": header.epoch, "run": header.run}
-    return Envelope(version=VERSION, closed=True, **named).SerializeToString()
+    closed = Envelope(
+        version=VERSION, gateway=header.gateway, epoch=header.epoch, run=header.run, closed=True
+    )
+    return closed.SerializeToString()

@@ -44,6 +44,23 @@ function showRun(run) {
   }));
   byId("fleet").hidden = byId("settings").hidden = false;
   showDevices(run);
+  showGateways(run.gateways);
+}
+
+function showGateways(gateways) {
+  const tones = { serving: "good", lost: "bad", stopped: "plain" };
+  const columns = [
+    { label: "Gateway", kind: "name", cell: ({ name }) => name },
+    { label: "State", kind: "state", cell: ({ state }) => pill({ state, tone: tones[state] }) },
+    { label: "Devices", kind: "number", cell: ({ devices }) => count(devices) },
+  ];
+  fillTable(byId("gateways").querySelector("table"), columns, gateways);
+  byId("gateways").hidden = !gateways.length;
+}
+
+function fillTable({ tHead, tBodies }, columns, rows) {
+  update(tHead, [html("tr", {}, ...columns.map(({ label, kind }) => html("th", { class: kind }, label)))]);
+  update(tBodies[0], rows.map((row) => tableRow(columns, row)));
 }
 
 function showComparison() {
@@ -64,9 +81,7 @@ function showComparison() {
     { label: "Payload down", kind: "number", cell: (run) => bytes(run.traffic.down_bytes) },
     { label: "Traffic", kind: "number", cell: (run) => run.headlines[2].verdict },
   ];
-  const { tHead, tBodies } = byId("runs").firstChild;
-  update(tHead, [html("tr", {}, ...columns.map(({ label, kind }) => html("th", { class: kind }, label)))]);
-  update(tBodies[0], runs.map((run) => tableRow(columns, run)));
+  fillTable(byId("runs").firstChild, columns, runs);
   byId("runs").hidden = false;
 }
 
