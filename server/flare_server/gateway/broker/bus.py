@@ -164,7 +164,9 @@ async def _connect(broker: Broker, login: str) -> Client:
     except _BROKEN as error:
         with suppress(*_BROKEN):
             await client.close()
-        raise _explained(broker, errors[0] if errors else error) from error
+        # This one error says nothing of why.
+        cause = errors[0] if errors and isinstance(error, nats.errors.NoServersError) else error
+        raise _explained(broker, cause) from error
     return client
 
 
