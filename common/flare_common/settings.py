@@ -7,16 +7,24 @@ from pydantic import AfterValidator, Field, JsonValue
 
 from flare_common.console.config import Frozen
 from flare_common.console.units import Duration, Size
+from flare_common.protocol.carrier import SMALLEST_LIMIT
 
 PAPER_DENSITY = 1e-5
 PAPER_BYTES_PER_ENTRY = 8
 MIN_DEFAULT_UPLINK = 128
 MIN_BUDGET = 16
+USUAL_STEPS = 4
 
 
 def _usable_budget(size: int) -> int:
     if size < MIN_BUDGET:
         raise ValueError(f"the smallest budget is {MIN_BUDGET}B")
+    return size
+
+
+def _usable_plan(size: int) -> int:
+    if size < SMALLEST_LIMIT:
+        raise ValueError(f"the smallest plan is {SMALLEST_LIMIT // 1000}kB")
     return size
 
 
@@ -34,7 +42,9 @@ class TrainingSettings(Frozen):
 
     algorithm: Annotated[str, AfterValidator(lambda name: name.lower().replace("_", "-"))] = "flare"
     seed: int = Field(0, ge=0, lt=2**63)
-    steps: int = Field(4, ge=1)
+    steps: int = Field(USUAL_STEPS, ge=1)
+    most_epochs: float | None = Field(None, gt=0, le=1e9)
+    train_for: Duration | None = None
     batch_size: int = Field(32, ge=1)
     lr: float | None = Field(None, gt=0)
     clip: float | None = Field(None, gt=0)
@@ -77,6 +87,7 @@ class Settings(TrainingSettings):
     min_devices: int = Field(1, ge=1)
     min_updates: int = Field(1, ge=1)
     sample: float = Field(1.0, gt=0, le=1)
+    plan: Annotated[Size, AfterValidator(_usable_plan)] | None = None
     every: Duration = 0.0
     deadline: Duration | None = None
     suspect_weight: float = Field(0.1, gt=0, le=1)

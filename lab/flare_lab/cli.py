@@ -38,6 +38,8 @@ def simulate(
     presence: Annotated[
         float, Option(min=0, max=1, help="The share of devices that is present in a round.")
     ] = 1.0,
+    plan: flags.Plan = None,
+    every: flags.Every = None,
     rounds: flags.Rounds = None,
     algorithm: flags.Algorithm = None,
     uplink: flags.Uplink = None,

@@ -108,7 +108,7 @@ def simulate(
     sites = _sites(devices, data, state, settings)
     if settings.min_updates > len(sites):
         raise FlareError(f"min_updates cannot be over the {len(sites)} devices simulated.")
-    settings = settings.model_copy(update={"min_devices": len(sites), "every": 0.0})
+    settings = settings.model_copy(update={"min_devices": len(sites)})
     if memory is None:
         memory = MEMORY_SHARE * psutil.virtual_memory().total
 
@@ -128,7 +128,7 @@ def simulate(
         present = draw.sample(range(len(sites)), max(1, int(presence * len(sites) + 0.5)))
         return "" if index in present else "it is absent"
 
-    with open_run(folder, task, settings, data, durable=False) as run:
+    with open_run(folder, task, settings, data, durable=False, paced=False) as run:
         if run.round and len(run.devices) != len(sites):
             raise FlareError(f"devices cannot change in mid-run: this run has {len(run.devices)}.")
         needed = 8 * run.layout.size * len(sites)

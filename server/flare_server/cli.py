@@ -51,9 +51,8 @@ def run_server(
     data: flags.Data = None,
     label: Annotated[str | None, Option(help="Take only the devices with this label.")] = None,
     min_devices: Annotated[int | None, Option(help="The first round waits for these.")] = None,
-    every: Annotated[
-        str | None, Option(metavar="DURATION", help="Time between rounds, such as 30m.")
-    ] = None,
+    plan: flags.Plan = None,
+    every: flags.Every = None,
     insecure: Insecure = False,
     certificate: Annotated[
         tuple[Path, Path] | None,

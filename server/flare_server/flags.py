@@ -23,6 +23,11 @@ Uplink = Annotated[str | None, Option(metavar="SIZE", help="The cap on one updat
 Downlink = Annotated[
     str | None, Option(metavar="SIZE", help="The cap on one delta. Default: twice the uplink.")
 ]
+Every = Annotated[str | None, Option(metavar="DURATION", help="Time between rounds, such as 30m.")]
+Plan = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="A device's traffic in 30 days, such as 5MB. The rest follows."),
+]
 Seed = Annotated[int | None, Option(help="Default: 0.")]
 Init = Annotated[Path | None, Option(metavar="FILE", help="Start from these weights.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]

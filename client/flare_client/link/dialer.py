@@ -5,20 +5,23 @@ import logging
 import math
 import random
 import secrets
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from flare_client.link.allowance import DIAL_BYTES, Allowance, carrier_bytes
+from flare_client.link.allowance import DIAL_PACKETS, Allowance
 from flare_client.link.exchange import Away, Exchange
 from flare_client.link.grpc_stream import WINDOW, GrpcStream, Lost, Plaintext
 from flare_client.link.handshake import Rejected, WrongServer, installed_software, shake_hands
 from flare_client.link.identity import Identity
+from flare_client.link.metering import UsageReports, plan_in
 from flare_client.link.proxy import read_proxy
 from flare_client.link.reconnect import Backoff, Route
 from flare_client.link.responder import Answer, Ask
 from flare_client.options import Options
 from flare_common.errors import FlareError
-from flare_common.protocol.link import TIMING, Timing, join_address, split_addresses
+from flare_common.protocol import carrier
+from flare_common.protocol.link import PART_BYTES, TIMING, Timing, join_address, split_addresses
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,13 @@ class Dialer:
         random.shuffle(self._gateways)  # So that a fleet spreads over them.
         self._host, self._port = self._gateways[0]
         self._proxy = read_proxy(options.proxy) if options.proxy else None
-        self._allowance = None if options.allowance is None else Allowance(state, options.allowance)
+        self._allowance = Allowance(
+            state, options.allowance, uptime=lambda: time.monotonic() * carrier.DAY / timing.day
+        )
+        self._usage = UsageReports(self._allowance)
+        self._checking = False
+        """The plan is used up, and this stream only finds out whether it has changed."""
+        self._header = carrier.IPV4_HEADER
         self._identity = Identity(state, options.invite, options.insecure)
         self._name = name
         self._insecure, self._stay = options.insecure, options.stay
@@ -63,8 +72,7 @@ class Dialer:
                     early = random.uniform(0, self._timing.lead / 2)  # Not the whole fleet at once.
                     await asyncio.sleep(outcome.until - early - asyncio.get_running_loop().time())
         finally:
-            if self._allowance:
-                self._allowance.save()
+            self._allowance.save()
 
     async def _try_once(self) -> Away | Answer | None:
         """One stream from its opening to its end. None means that it is time to try again."""
@@ -81,7 +89,7 @@ class Dialer:
         except Lost as error:
             if self._unsaved:
                 raise self._unsaved from None
-            if not (self._allowance and self._allowance.exhausted):
+            if not (self._checking or self._allowance.exhausted):
                 await self._back_off(error)
             if not entered:
                 self._gateways.append(self._gateways.pop(0))
@@ -127,7 +135,7 @@ class Dialer:
         return False
 
     async def _converse(self, stream: GrpcStream) -> Away | Answer:
-        exchange = Exchange(stream, self._ask, self._route, self._timing, self._stay)
+        exchange = Exchange(stream, self._answer, self._route, self._timing, self._stay)
         now = asyncio.get_running_loop().time
         started = now()
         try:
@@ -146,30 +154,54 @@ class Dialer:
         return outcome
 
     def _dial(self, secure: bool) -> GrpcStream:
-        window = min(WINDOW, self._allowance.window) if self._allowance else WINDOW
-        self._stream = GrpcStream(
-            self._host, secure, lambda size: self._spend(carrier_bytes(size)), window
-        )
-        self._spend(DIAL_BYTES)
+        window = min(WINDOW, self._allowance.window) if self._allowance.limit else WINDOW
+        self._stream = GrpcStream(self._host, secure, self._count, window)
+        self._spend(DIAL_PACKETS * self._header)
         return self._stream
+
+    async def _answer(self, frame: bytes) -> Answer:
+        allowance, stream = self._allowance, self._stream
+        assert stream
+        if (plan := plan_in(frame)) is not None:
+            allowance.follow(plan, self._cost)
+            if plan:
+                stream.narrow(allowance.window)
+        if self._checking and not allowance.worth_resuming:
+            raise Lost("the plan is used up")
+        self._checking = False
+        answer = self._usage.add_to(await self._ask(frame), frame)
+        # A long answer is written at once, too quickly to be cut short.
+        if allowance.plan and min(len(answer.frame), PART_BYTES) > allowance.room:
+            self._checking = True
+            raise Lost("the plan is used up")
+        return answer
+
+    def _count(self, size: int) -> None:
+        if self._stream and self._stream.address:
+            self._header = (
+                carrier.IPV6_HEADER if ":" in self._stream.address else carrier.IPV4_HEADER
+            )
+        self._spend(carrier.carried(size, self._header))
 
     def _spend(self, size: int) -> None:
         self._cost += size
-        if self._allowance is None or self._stream is None:
+        if self._stream is None:
             return
         try:
             self._allowance.spend(size)
         except FlareError as error:
             self._unsaved = error
-        if self._unsaved or self._allowance.exhausted:
+        if self._unsaved or self._allowance.room <= self._allowance.reserve * (not self._checking):
             self._stream.close()
 
     async def _back_off(self, error: Lost) -> None:
+        plan = self._allowance.plan
+        affordable = plan and self._timing.day * self._cost / carrier.daily_bytes(plan)
         if isinstance(error, WrongServer):
-            delay = self._backoff.slowly(self._timing.lead / 2)
+            delay = self._backoff.slowly(self._timing.lead / 2, affordable)
             complaint = f"{error} This device keeps its state, and tries again now and then."
         else:
-            delay = self._backoff.after(self._cost)
+            delay = self._backoff.after(self._cost, affordable)
             complaint = f"No link to {self._server}: {error}. Retrying until there is one."
             complaint += "" if self._stay else _MAY_BE_OVER
         now = asyncio.get_running_loop().time()
@@ -180,17 +212,25 @@ class Dialer:
         await asyncio.sleep(delay)
 
     async def _wait_for_allowance(self) -> None:
-        allowance = self._allowance
-        if allowance is None or not allowance.exhausted:
+        allowance, now = self._allowance, asyncio.get_running_loop().time
+        if not (self._checking or allowance.exhausted):
             return
         log.warning(
             "Paused: this device has used %s of the %s bytes it is allowed in 30 days. "
-            "It goes on within %d days, or when restarted with a larger allowance.",
+            "Bytes begin to come back within %d days. It goes on sooner %s.",
             f"{allowance.spent:,}",
             f"{allowance.limit:,}",
             allowance.days_to_wait(),
+            "if the run gets a larger plan"
+            if allowance.reserve
+            else "when restarted with a larger allowance",
         )
-        while allowance.exhausted:
+        check_at = now() + allowance.seconds_between_checks * self._timing.day / carrier.DAY
+        while not allowance.worth_resuming:
+            if now() >= check_at and allowance.room > 0:
+                self._checking = True
+                return
             allowance.tick()
             await asyncio.sleep(self._timing.patience)
+        self._checking = False
         log.info("The allowance has room again.")

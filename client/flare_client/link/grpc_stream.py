@@ -115,6 +115,10 @@ class GrpcStream(asyncio.Protocol):
     async def secured(self) -> None:
         await self.until(lambda: bool(self.certificate) if self._tls else not self._tunnel_request)
 
+    def narrow(self, window: int) -> None:
+        """Let the server send no further ahead than this, from the next message on."""
+        self._http.narrow(window)
+
     def post(self, message: Up) -> None:
         body = message.SerializeToString()
         self._unsent += _PREFIX.pack(0, len(body)) + body

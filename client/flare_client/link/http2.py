@@ -43,6 +43,10 @@ class Call(H2Connection):
         }
         self.send_headers(STREAM, list(headers.items()))
 
+    def narrow(self, window: int) -> None:
+        if window < self.local_settings.initial_window_size:
+            self.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: window})
+
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
         # h2 ends every stream here. By RFC 9113, section 6.8, those up to the last one go on.
         if frame.error_code or frame.last_stream_id < STREAM:

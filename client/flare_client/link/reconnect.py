@@ -28,18 +28,18 @@ class Backoff:
         self._delay = _FIRST_DELAY
         self._waited = 0.0
 
-    def after(self, cost: int) -> float:
-        """Seconds to wait after a failed attempt that cost so many bytes."""
+    def after(self, cost: int, affordable: float = 0) -> float:
+        """Seconds to wait after a failed attempt. A plan pays for one in `affordable` seconds."""
         ceiling = min(max(_USUAL_CEILING, self._waited / 180), _LONGEST_DELAY / 3)
         ceiling *= max(1, cost / _CHEAP_ATTEMPT_BYTES) ** 2
-        self._delay = min(self._delay * 1.5, ceiling, _LONGEST_DELAY)
+        self._delay = min(self._delay * 1.5, max(min(ceiling, _LONGEST_DELAY), 2 * affordable))
         delay = self._delay * random.uniform(0.5, 1)
         self._waited += delay
         return delay
 
-    def slowly(self, least: float) -> float:
+    def slowly(self, least: float, affordable: float = 0) -> float:
         """Seconds to wait when it will take a person to change the outcome."""
-        self._delay = min(max(self._delay * 1.5, 2 * least), _LONGEST_DELAY)
+        self._delay = min(max(self._delay * 1.5, 2 * least), max(_LONGEST_DELAY, 2 * affordable))
         return self._delay * random.uniform(0.5, 1)
 
 

@@ -19,7 +19,7 @@ from flare_common.console.progress import Meter
 from flare_common.console.units import format_size
 from flare_common.errors import FlareError, TransientError, WrongServerError, printable
 from flare_common.packs.keys import fingerprint, read_public_key
-from flare_common.protocol.greeting import brief_id, read_request
+from flare_common.protocol.greeting import brief_id, greeting_in, read_request
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.storage.files import replacing
 
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 MOST_DEATHS = 3
 FORGET_SECONDS = 3600.0
 """Deaths count for this long, and a task that was refused then gets another trial."""
-_GREETING_BYTES = 64
 _EMPTY = wire.Empty()
 
 
@@ -55,10 +54,8 @@ class Supervisor:
 
     def overhear(self, frame: bytes) -> None:
         """Called on the link's thread, so that a task that hangs gives way to the next run."""
-        with suppress(DecodeError):
-            request = wire.Request.FromString(frame if len(frame) <= _GREETING_BYTES else b"")
-            if request.HasField("greeting"):
-                self._greeted_for = request.greeting.brief
+        if greeting := greeting_in(frame):
+            self._greeted_for = greeting.brief
 
     def answer(self, frame: bytes) -> Answer:
         request = wire.Request()

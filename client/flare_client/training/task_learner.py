@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from flare_client.training.check_once import CheckOnce
 from flare_client.training.data import Cursor, NoExamples, SiteData
 from flare_client.training.learner import DivergedError, Learner, SittingOut, Trained
+from flare_client.training.local_work import LocalWork
 from flare_client.training.optimizers import CarriedState, Schedule, groups_of
 from flare_common.algorithms.base import Guide
 from flare_common.errors import FlareError
@@ -80,11 +81,12 @@ class TaskLearner(Learner):
 
     @torch.enable_grad()
     def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained:
+        work = LocalWork(settings)
         with self._training(round, settings.batch_size, settings.steps) as (batches, examples):
             optimizers = self._optimizers(round, settings.lr)
             stepper, losses = Stepper(self._task, self.weights, optimizers, guides), []
             try:
-                for batch in batches:
+                for batch in work.limit(batches, examples):
                     losses.append(stepper.step(batch))
                     if not abs(losses[-1]) <= LARGEST_LOSS:
                         raise DivergedError(f"the loss is {losses[-1]} at step {len(losses)}")

@@ -66,7 +66,8 @@ def settings_for(job: wire.Train | wire.Validate, settings: TrainingSettings) ->
         return settings.model_copy(update={"app": write_config(terms)})
     if fixed := changes.keys() - {*PER_REQUEST}:
         raise FlareError(f"A round cannot set {min(fixed)!r}, only {', '.join(PER_REQUEST)}.")
-    return combine(TrainingSettings, settings.model_dump(exclude={*changes}), changes)
+    replaced = {*changes, *(("most_epochs", "train_for") if "steps" in changes else ())}
+    return combine(TrainingSettings, settings.model_dump(exclude=replaced), changes)
 
 
 def layout_in(brief: wire.Brief) -> Layout:

@@ -1,17 +1,29 @@
 """How a session opens. It needs no torch, so a device can fetch a task before it loads one."""
 
 import hashlib
+from contextlib import suppress
+
+from google.protobuf.message import DecodeError
 
 from flare_common.errors import WrongServerError
 from flare_common.flower.app_terms import FLOWER_MESSAGE
 from flare_common.protocol.wire import round_pb2 as wire
 
 ROUND_PROTOCOL = 2
+_GREETING_BYTES = 64
 
 
 def brief_id(brief: wire.Brief) -> bytes:
     told = brief.run + (brief.settings + brief.task_digest).encode() + brief.pack.sha256
     return hashlib.sha256(told).digest()[:8]
+
+
+def greeting_in(frame: bytes) -> wire.Greeting | None:
+    """For whoever only listens in, and should not parse a long frame."""
+    with suppress(DecodeError):
+        request = wire.Request.FromString(frame if len(frame) <= _GREETING_BYTES else b"")
+        return request.greeting if request.HasField("greeting") else None
+    return None
 
 
 def read_request(frame: bytes, request: wire.Request) -> None:

@@ -6,6 +6,7 @@ from io import BytesIO
 from urllib.parse import urlsplit
 
 from flare_common.errors import FlareError
+from flare_common.protocol.carrier import DAY
 from flare_common.protocol.wire.link_pb2 import Down, Up
 
 WIRE_VERSION = 1
@@ -33,6 +34,8 @@ class Timing:
     """How long a device has to show that it is still there, when it has a rival."""
     lead: float = 30
     """How long before a rest ends the device makes sure of its connection."""
+    day: float = DAY
+    """Of a plan or an allowance."""
 
     def scaled(self, factor: float) -> "Timing":
         return Timing(*(seconds * factor for seconds in astuple(self)))

@@ -106,7 +106,8 @@ class Coordinator:
             if reporter.behind:
                 scorer.patience.end_if_exhausted()  # So that the last round is evaluated.
                 if scorer.due(run.round):
-                    yield from evaluating.evaluate(poller, scorer, reporter)
+                    with poller.pace.evaluating():
+                        yield from evaluating.evaluate(poller, scorer, reporter)
                 reporter.report()
                 divergence.after_round()
                 yield Turn("reported", Poll("train", run.round))

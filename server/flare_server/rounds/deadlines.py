@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median_low
 
 from flare_common.settings import Settings
+from flare_server.planning.choice import grace_at
 from flare_server.rounds.sessions import Session
 from flare_server.storage.roster import DeviceRecord
 
@@ -12,7 +13,6 @@ SLACK = 3.0
 """A device may take this many times as long as the typical one."""
 EVALUATION_SLACK = 30.0
 SHORTEST_DEADLINE = 10.0
-LONGEST_GRACE = 300.0
 BLIND_DEADLINE = 120.0
 
 
@@ -28,8 +28,7 @@ class Deadlines:
         self._fixed = settings.deadline
         self._ready = ready
         self._asked = {d: s for d, s in ready.items() if invited is None or d in invited}
-        # Time between paced rounds is free, so it goes to slow and reconnecting devices.
-        self._grace = min(settings.every / 2, LONGEST_GRACE)
+        self._grace = grace_at(settings.every)
         times = _last_times(self._asked) or _last_times(ready)
         self._typical = median_low(times) if times else None
 

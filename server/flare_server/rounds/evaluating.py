@@ -35,7 +35,7 @@ def evaluate(poller: Poller, scorer: Scorer, reporter: Reporter) -> Phase:
     coverage = None
     if scorer.on_devices:
         poll = Poll("validate", run.round)
-        poll.quiet_until = 0 if run.complete else record["time"] + run.settings.every
+        poll.quiet_until = 0 if run.complete else record["time"] + run.every
         yield Turn("configure", poll)
         yield from poller.wait(poll, poller.ask(poll))
         poller.polls.close()

@@ -33,6 +33,8 @@ class Poll:
     """The model's, when the poll opened."""
     invited: set[DeviceRecord] | None = None
     """None means whoever is there or comes."""
+    held_back: set[DeviceRecord] = field(default_factory=set)
+    """Left out all the same, as they cannot afford it."""
     quiet_until: float = 0
     """Once a device has answered, it is asked nothing more before then."""
     limit: int = 0
@@ -80,7 +82,7 @@ class Polls:
     def wanted_from(self, device: DeviceRecord) -> Poll | None:
         """The open poll, if the device owes it an answer."""
         poll = self.current
-        if poll is None or device in poll.answers:
+        if poll is None or device in poll.answers or device in poll.held_back:
             return None
         if poll.job == "train" and device in self.arrivals:
             return None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from flare_common.console.progress import format_duration
 from flare_server.rounds.attendance import Attendance
 from flare_server.rounds.deadlines import Deadlines
+from flare_server.rounds.pace import Pace
 from flare_server.rounds.poll import Phase, Poll, Polls
 from flare_server.rounds.sessions import Sessions
 from flare_server.storage.roster import DeviceRecord
@@ -35,7 +36,8 @@ class Poller:
         self.attempts = attempts
         self.attendance = Attendance(run, clock)
         self.polls = Polls(run)
-        self.sessions = Sessions(run, self.polls, clock, tickets)
+        self.pace = Pace(run)
+        self.sessions = Sessions(run, self.polls, self.pace, clock, tickets)
         self.regulars = expected(d for d in run.devices.values() if d.counted == run.round > 0)
         """Those who answered when last asked to train."""
 
@@ -61,6 +63,7 @@ class Poller:
     def ask(self, poll: Poll) -> Callable[[], float]:
         """Open the poll. Returns what tells its deadline, which first answers may move."""
         sessions, now = self.sessions, self.clock()
+        poll.held_back = self.pace.held_back(now)
         deadlines = Deadlines(self.run.settings, sessions.ready, poll.invited)
         if poll.job != "train":
             patience = deadlines.for_evaluation()
@@ -85,7 +88,7 @@ class Poller:
     def present(self, poll: Poll) -> int:
         """How many devices have sent an update, or were there and not asked for one."""
         unasked = set() if poll.invited is None else self.candidates() - poll.invited
-        return len(unasked | self.polls.arrivals.keys())
+        return len(unasked | poll.held_back | self.polls.arrivals.keys())
 
     def wait(self, poll: Poll, deadline: Callable[[], float]) -> Phase:
         while poll.awaited and self.clock() < (until := deadline()):

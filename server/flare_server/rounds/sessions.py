@@ -13,8 +13,10 @@ from flare_common.model.layout import BLOCK_BYTES
 from flare_common.protocol.brief import next_ticket
 from flare_common.protocol.buffers import payload_bytes, write_buffers
 from flare_common.protocol.greeting import ROUND_PROTOCOL, brief_id
+from flare_common.protocol.link import TIMING
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.rounds.catch_up import CatchUp
+from flare_server.rounds.pace import Pace
 from flare_server.rounds.poll import Poll, Polls
 from flare_server.storage.roster import Activity, DeviceRecord
 from flare_server.storage.run import Run
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 OUTCOMES = {"train": "update", "calibrate": "buffers", "validate": "scores", "finish": "done"}
 SUPERNODE_CHUNK = 64_000_000
 """A stock SuperNode starts a process for each message, so it gets few and large ones."""
-REST_WORTH_TELLING = 600.0
+REST_WORTH_TELLING = 2.5 * TIMING.heartbeat
 """Through a shorter one, heartbeats cost a device less than a request of its own."""
 LONGEST_PARKING = 3600.0
 RECOVERY_BYTES = 64_000
@@ -70,7 +72,7 @@ class Sessions:
     """Brings each device to the global model, and puts the open poll to it."""
 
     def __init__(
-        self, run: Run, polls: Polls, clock: Callable[[], float], tickets: random.Random
+        self, run: Run, polls: Polls, pace: Pace, clock: Callable[[], float], tickets: random.Random
     ) -> None:
         self.outbox: list[tuple[int, bytes]] = []
         self.by_device: dict[DeviceRecord, Session] = {}
@@ -82,17 +84,29 @@ class Sessions:
         """When the longest rest that a device has been told of is over."""
         self._run = run
         self._polls = polls
+        self._pace = pace
+        self._quiet_until = 0.0
         self._clock = clock
         self._tickets = tickets
-        self._greeting = wire.Greeting(version=ROUND_PROTOCOL, brief=brief_id(run.brief))
+        self._greeting = wire.Greeting(
+            version=ROUND_PROTOCOL, brief=brief_id(run.brief), plan=run.settings.plan
+        )
         self._by_node: dict[int, Session] = {}
 
     def ask_all(self, poll: Poll, awaited: set[DeviceRecord]) -> None:
         self._polls.open(poll, awaited)
+        self._quiet_until = 0
         now = self._clock()
         for session in self._by_node.values():
             session.parked = now < session.parked_until
             self._ask(session)
+
+    def rest_until(self, moment: float) -> None:
+        """No poll opens before then. Under a plan, heartbeats would cost more than saying so."""
+        if self._run.settings.plan and self._run.waits:
+            self._quiet_until = moment
+            for session in self._by_node.values():
+                self._ask(session)
 
     def may_come(self, device: DeviceRecord) -> bool:
         """Whether a device that is not ready may be in time: it is away, or being greeted."""
@@ -109,6 +123,8 @@ class Sessions:
             self._drop(session)
         if isinstance(event, Joined):
             chunk = BLOCK_BYTES if event.identity else SUPERNODE_CHUNK
+            if plan := self._run.settings.plan:  # A device that pauses loses the request in hand.
+                chunk = min(chunk, plan // 16)
             session = self._by_node[event.node] = Session(event.node, None, chunk)
             if event.identity:
                 self._identify(session, event.identity, event.name)
@@ -159,7 +175,7 @@ class Sessions:
         request = wire.Request()
         size = session.catch_up.fill(request, self._run)
         if request.HasField("digest"):
-            size += self._add_news(request, session, poll)
+            size += self._add_news(request, session, device, poll)
         else:
             poll = None
             self.ready.pop(device, None)
@@ -195,16 +211,30 @@ class Sessions:
     def _has_news(self, session: Session, device: DeviceRecord) -> bool:
         """Whether a device that the round leaves out still needs buffers to export, or a rest."""
         poll = self._polls.current
-        if poll is None or poll.job != "train" or device in poll.answers:
+        if poll and (poll.job != "train" or device in poll.answers):
             return False
-        untold = poll.quiet_until - max(session.rests_until, self._clock())
-        return untold >= REST_WORTH_TELLING or (session.exports and self._lacks_buffers(session))
+        untold = self._quiet_for(device) - max(session.rests_until, self._clock())
+        wants_buffers = poll is not None and session.exports and self._lacks_buffers(session)
+        return untold >= REST_WORTH_TELLING or wants_buffers
 
-    def _add_news(self, request: wire.Request, session: Session, poll: Poll | None) -> int:
-        if open_poll := self._polls.current:
-            request.rest = int(max(0, open_poll.quiet_until - self._clock()))
-            session.rests_until = open_poll.quiet_until
-            self.rests_end = max(self.rests_end, open_poll.quiet_until)
+    def _quiet_for(self, device: DeviceRecord) -> float:
+        """Until when the device will be asked nothing more."""
+        poll = self._polls.current
+        until = poll.quiet_until if poll else self._quiet_until
+        return max(until, device.held_until) if until and self._run.settings.plan else until
+
+    def _add_news(
+        self, request: wire.Request, session: Session, device: DeviceRecord, poll: Poll | None
+    ) -> int:
+        now, open_poll = self._clock(), self._polls.current
+        # One that is away gets this request only when it is back, and counts its rest from then.
+        start = max(now, session.rests_until) if device.held_until > now else now
+        next_round = open_poll.quiet_until if open_poll else self._quiet_until
+        if next_round and device.held_until <= now and (poll or device.counted == self._run.round):
+            self._pace.hold_back(device, next_round)
+        session.rests_until = until = self._quiet_for(device)
+        request.rest = int(max(0, until - start))
+        self.rests_end = max(self.rests_end, until)
         if (session.exports or (poll and poll.job == "validate")) and self._lacks_buffers(session):
             request.buffers.CopyFrom(write_buffers(self._run.model.buffers, self._run.layout))
             session.buffers_round = self._run.round
@@ -228,6 +258,8 @@ class Sessions:
             session.busy = False
             if session.device:
                 session.device.last_contact = self._clock()
+                if reply.HasField("usage"):
+                    self._pace.hear(session.device, reply.usage)
             if session.device is None or session.catch_up is None:
                 self._greeted(session, reply)
             else:

@@ -10,6 +10,7 @@ from flare_server.rounds.evaluating import measure_buffers
 from flare_server.rounds.poll import Phase, Poll, Turn
 from flare_server.rounds.poller import Poller, expected
 from flare_server.rounds.scoring import Scorer
+from flare_server.storage.metrics_file import Record
 from flare_server.wording import count_of
 
 log = logging.getLogger(__name__)
@@ -21,21 +22,30 @@ def gather(poller: Poller) -> Phase:
     """Wait for enough devices to begin, or for those of the last round to come back."""
     ready, said = poller.sessions.ready, None
     until = poller.began + REJOIN_GRACE if poller.run.round else math.inf
+    idle_until = poller.began + poller.pace.idle_seconds
     while poller.clock() < until:
         needed = max(poller.run.settings.min_devices, len(poller.regulars))
         if len(ready) >= needed and ready.keys() >= poller.regulars:
             return
         if said != (said := len(ready)) and (said < 10 or said % 100 == 0):
             log.info("Waiting for devices: %d of %d.", said, needed)
-        yield until
+        if poller.clock() >= idle_until:
+            idle_until = poller.clock() + poller.pace.interval
+            poller.sessions.rest_until(idle_until)
+        yield min(until, idle_until)
 
 
 def train(poller: Poller, scorer: Scorer, divergence: Divergence) -> Phase:
     """Wait for the next round's time, ask until it has enough updates, and commit it."""
     run, polls, clock, settings = poller.run, poller.polls, poller.clock, poller.run.settings
-    opens = min(run.record.get("time", -math.inf), clock()) + settings.every
+    opens = min(run.record.get("time", -math.inf), clock()) + run.every
+    if not run.round:
+        opens = poller.sessions.rests_end
+    if clock() < opens:
+        poller.sessions.rest_until(opens)
     while clock() < opens:
         yield opens
+    poller.pace.open_round(poller.candidates)
     number, opened, algorithm = run.round + 1, clock(), run.model.algorithm
     limit = algorithm.compressor(run.layout, algorithm.settings_at(settings, run.loss_ratio)).limit
     last = number == settings.rounds or scorer.patience.exhausted
@@ -48,10 +58,10 @@ def train(poller: Poller, scorer: Scorer, divergence: Divergence) -> Phase:
         yield Turn("configure", poll)
         now = clock()
         if not (more_jobs or (poll.inspected and run.layout.travelling)):
-            poll.quiet_until = now + settings.every
+            poll.quiet_until = now + run.every
         deadline = poller.ask(poll)
         yield from poller.wait(poll, deadline)
-        retry_at = max(now + settings.every, poller.retry_at(attempt))
+        retry_at = max(now + run.every, poller.retry_at(attempt))
         while True:
             if len(polls.arrivals) >= settings.min_updates and (
                 poller.attempts or poller.attendance.allows(poller.present(poll))
@@ -77,12 +87,16 @@ def _commit(poller: Poller, poll: Poll, opened: float, asked: float) -> Phase:
     polls.close()
     poller.attendance.note(poller.present(poll))
     unasked = poller.regulars - poll.invited if poll.invited else set()
+    unasked |= poller.regulars & poll.held_back
     poller.regulars = expected(unasked | poll.answers.keys() | polls.arrivals.keys())
     traffic = polls.take_traffic()
-    poller.run.commit(
-        polls.take_arrivals(),
-        lambda: traffic | {"seconds": round(poller.clock() - opened, 4), "time": round(asked, 3)},
-    )
+    arrivals = polls.take_arrivals()
+
+    def measure() -> Record:
+        times = {"seconds": round(poller.clock() - opened, 4), "time": round(asked, 3)}
+        return traffic | times | poller.pace.close_round(s.payload for s in arrivals.values())
+
+    poller.run.commit(arrivals, measure)
     if poll.inspected:
         yield from measure_buffers(poller)
 

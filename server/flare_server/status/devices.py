@@ -21,6 +21,9 @@ MISSED_DRAWS = 12
 """Bad luck alone keeps one device in 160,000 out of a sample for this many turns."""
 DISCOUNTED = "Its updates count for less."
 LATE = "It misses the deadline round after round. Allow it more time with --set deadline=…"
+HELD_BACK = "It sits out some rounds, to stay within the plan."
+PLAN_USED = "It has used up the plan, and pauses until bytes come back."
+USED_UP = 0.94
 OTHER_TASK = "Its task file differs from the server's."
 
 
@@ -36,6 +39,8 @@ class DeviceStatus(TypedDict):
     updates: int
     up_bytes: int
     down_bytes: int
+    plan_bytes: int | None
+    plan_share: float | None
     loss: float | None
     residual_norm: float
     suspicion: str
@@ -58,6 +63,9 @@ class Circumstances:
     every: float = 0
     sample: float = 1
     live: bool = True
+    plan: int | None = None
+    estimated_use: int | None = None
+    """Of the plan, by a simulated device, which counts nothing itself."""
 
 
 def assess(devices: Sequence[DeviceRecord], run: Circumstances) -> list[DeviceStatus]:
@@ -70,12 +78,16 @@ def assess(devices: Sequence[DeviceRecord], run: Circumstances) -> list[DeviceSt
         named_in = device.named_in if suspicion and device.suspicion else None
         discounted = bool(suspicion and device.discounted)
         other_task = state != "revoked" and bool(device.other_task)
+        used = (run.estimated_use or device.plan_bytes) if run.plan else None
+        share = round(used / run.plan, 4) if used and run.plan else None
         remarks = {
             EXPLANATIONS.get(suspicion, ""): suspicion,
             f"Named in round {device.named_in:,}.": named_in,
             DISCOUNTED: discounted,
             LATE: state == "late",
             OTHER_TASK: other_task,
+            HELD_BACK: run.plan and device.held_until > run.now,
+            PLAN_USED: state == "offline" and (share or 0) >= USED_UP,
         }
         rows.append(
             DeviceStatus(
@@ -88,6 +100,8 @@ def assess(devices: Sequence[DeviceRecord], run: Circumstances) -> list[DeviceSt
                 updates=device.updates,
                 up_bytes=device.up_bytes,
                 down_bytes=device.down_bytes,
+                plan_bytes=used,
+                plan_share=share,
                 loss=None if device.loss is None else float(f"{device.loss:.4g}"),
                 residual_norm=float(f"{device.residual_norm:.4g}"),
                 suspicion=suspicion,

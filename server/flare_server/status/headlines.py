@@ -4,9 +4,9 @@ from typing import Literal, TypedDict
 
 from flare_common.console.progress import format_duration
 from flare_common.console.units import format_size
-from flare_server.status.devices import TROUBLES
+from flare_server.status.devices import TROUBLES, USED_UP
 from flare_server.status.history import PARTIAL
-from flare_server.status.reading import Coverage, Status
+from flare_server.status.reading import Coverage, PlanUse, Status
 from flare_server.wording import count_of
 
 Tone = Literal["good", "plain", "warning", "bad"]
@@ -38,7 +38,8 @@ class Headline(TypedDict):
 
 
 def headlines(status: Status) -> list[Headline]:
-    return [_learning(status), _fleet(status), _traffic(status), _progress(status)]
+    usual = [_learning(status), _fleet(status), _traffic(status), _progress(status)]
+    return usual + ([_plan(plan)] if (plan := status["plan"]) else [])
 
 
 def notices(status: Status) -> list[str]:
@@ -149,6 +150,18 @@ def _traffic(status: Status) -> Headline:
     )
 
 
+def _plan(plan: PlanUse) -> Headline:
+    used = plan["most_used"] or 0
+    whose = "A device's estimated use" if plan["estimated"] else "The most that a device has used"
+    return Headline(
+        title="Plan",
+        figure=f"{format_size(used) if used else '–'} of {format_size(plan['bytes'])}",
+        verdict=f"A round every {format_duration(plan['every'])}",
+        detail=f"{whose} in 30 days, as a carrier counts",
+        tone="warning" if used >= USED_UP * plan["bytes"] else "plain",
+    )
+
+
 def _progress(status: Status) -> Headline:
     state, rounds, left = status["state"], status["rounds"], status["seconds_left"]
     verdict = state.capitalize()
@@ -162,6 +175,8 @@ def _progress(status: Status) -> Headline:
     detail = ""
     if (pace := status["seconds_per_round"]) is not None:
         detail = f"{format_duration(status['seconds'])} of running, {format_duration(pace)} a round"
+    if planned := status["planned_seconds"]:
+        detail += f"; {format_duration(planned)} at the planned pace"
     return Headline(
         title="Round",
         figure=f"{status['round']:,}" + (f" of {rounds:,}" if rounds else ""),

@@ -6,6 +6,8 @@ from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
+from flare_common.protocol.carrier import HELD
+from flare_server.planning.costs import RoundCost
 from flare_server.storage.metrics_file import MetricsFile, Record
 
 MOST_POINTS = 400
@@ -37,6 +39,9 @@ class Point(NamedTuple):
     seconds: float
     bytes: int
     value: float
+    planned_seconds: float = 0
+    carrier_bytes: float = 0
+    """One device's."""
 
 
 class Curve:
@@ -82,6 +87,7 @@ class History:
         self.up_bytes = self.down_bytes = self.updates = self.unreadable = 0
         self.seconds = 0.0
         """Running time: what passed while no server ran is left out."""
+        self.carrier_bytes = 0.0
         self._opened = 0.0
         self._steps: deque[float] = deque(maxlen=PACE_ROUNDS)
         self._offset, self._last_line = 0, b""
@@ -109,6 +115,9 @@ class History:
         up, down = int(record["up_bytes"]), int(record["down_bytes"])
         values = {TRAIN_LOSS: record["train_loss"]} | named_metrics(record)
         finite = [(name, v) for name, v in values.items() if v is not None and math.isfinite(v)]
+        devices, planned = max(1, record["devices"]), record.get("planned_seconds", 0) + 0.0
+        unpaced = RoundCost(up // devices, down // devices).total(HELD)
+        self.carrier_bytes = record.get("carrier_bytes", self.carrier_bytes + unpaced) + 0.0
         self.updates += record["devices"]
         self.up_bytes += up
         self.down_bytes += down
@@ -127,7 +136,8 @@ class History:
             if partial_metrics(record):
                 self.last_partial = record
         for name, value in finite:
-            point = Point(round, self.seconds, self.up_bytes + self.down_bytes, value)
+            so_far = round, self.seconds, self.up_bytes + self.down_bytes
+            point = Point(*so_far, value, planned or self.seconds, self.carrier_bytes)
             if curve := self.curves.get(name):
                 curve.add(point)
             elif len(self.curves) < MOST_CURVES:  # Devices choose the names of their metrics.

@@ -13,7 +13,7 @@ from typing import Any
 from flare_common.errors import FlareError
 from flare_common.storage.files import replacing
 from flare_server.status.headlines import STATE_TONES, headlines, notices
-from flare_server.status.history import History
+from flare_server.status.history import History, Point
 from flare_server.status.reading import RunReader, Status
 from flare_server.status.tables import tables_in
 
@@ -30,10 +30,7 @@ def view_of(status: Status, history: History) -> View:
     curves = [
         {
             "name": name,
-            "points": [
-                (p.round, round(p.seconds, 3), p.bytes, float(f"{p.value:.5g}"))
-                for p in curve.points()
-            ],
+            "points": [*map(_columns, curve.points())],
         }
         for name, curve in history.curves.items()
     ]
@@ -45,6 +42,11 @@ def view_of(status: Status, history: History) -> View:
         "curves": curves,
         "tables": [*tables_in(history.last_evaluated)],
     }
+
+
+def _columns(point: Point) -> tuple[float, ...]:
+    measured = point.round, round(point.seconds, 3), point.bytes, float(f"{point.value:.5g}")
+    return *measured, round(point.planned_seconds, 3), round(point.carrier_bytes)
 
 
 def as_json(value: Mapping[str, Any]) -> str:

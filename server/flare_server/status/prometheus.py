@@ -1,6 +1,8 @@
 """A status in Prometheus's text format."""
 
 from collections.abc import Iterator, Mapping
+from heapq import nlargest
+from operator import itemgetter
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -31,6 +33,7 @@ class _StatusCollector(Collector):
         states = {(state,): state == status["state"] for state in RUN_STATES}
         yield _gauges("run_state", "1 for the state that the run is in.", "state", states)
         covered: Mapping[str, Any] = status["coverage"] or {}
+        plan: Mapping[str, Any] = status["plan"] or {}
         nothing_learnt = int(bool(status["learning"]["nothing_learnt"]))
         other_tasks = sum(device["other_task"] for device in status["devices"])
         for name, help, value in (
@@ -39,6 +42,9 @@ class _StatusCollector(Collector):
             ("last_round_timestamp_seconds", "When it closed.", status["last_round_at"]),
             ("round_interval_seconds", "From round to round.", status["seconds_per_round"]),
             ("remaining_seconds", "An estimate of the time left.", status["seconds_left"]),
+            ("plan_bytes", "A device's plan for 30 days.", plan.get("bytes")),
+            ("plan_most_used_bytes", "The most that a device has used.", plan.get("most_used")),
+            ("plan_interval_seconds", "The pace that the plan allows.", plan.get("every")),
             ("train_loss", "The devices' median in the last round.", status["train_loss"]),
             ("devices_in_trouble", "How many devices are in trouble.", status["in_trouble"]),
             ("nothing_learnt", "1 if the model is no better than at first.", nothing_learnt),
@@ -65,6 +71,11 @@ class _StatusCollector(Collector):
         yield _gauges("device_loss", "The global model's, on its data.", "id device", losses)
         held = {(g["name"], g["state"]): g["devices"] for g in status["gateways"]}
         yield _gauges("gateway_devices", "How many each gateway holds.", "gateway state", held)
+        if plan:
+            counted = (d for d in status["devices"] if d["plan_bytes"])
+            most = nlargest(MOST_NAMED_DEVICES, counted, key=itemgetter("plan_bytes"))
+            used = {(str(d["id"]), d["name"]): d["plan_bytes"] or 0 for d in most}
+            yield _gauges("device_plan_used_bytes", "In the last 30 days.", "id device", used)
         payload = CounterMetricFamily("flare_payload_bytes", "Payload.", labels=["direction"])
         payload.add_metric(["up"], traffic["up_bytes"])
         payload.add_metric(["down"], traffic["down_bytes"])

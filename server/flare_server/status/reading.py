@@ -5,8 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TypedDict
 
-from flare_common.console.units import parse_duration
+from flare_common.console.units import parse_duration, parse_size
 from flare_common.errors import FlareError, TransientError
+from flare_server.planning.choice import MONTH
 from flare_server.status.devices import Circumstances, DeviceStatus, assess
 from flare_server.status.history import PARTIAL, History, partial_metrics
 from flare_server.status.liveness import is_live
@@ -60,6 +61,15 @@ class Traffic(TypedDict):
     updates: int
 
 
+class PlanUse(TypedDict):
+    """The plan, and the pace that it allows just now."""
+
+    bytes: int
+    every: float
+    most_used: int | None
+    estimated: bool
+
+
 class Status(TypedDict):
     """What `flare-server status --json` prints. docs/reference/status.md describes each key."""
 
@@ -83,6 +93,8 @@ class Status(TypedDict):
     partial_metrics: list[str]
     learning: Learning
     traffic: Traffic
+    plan: PlanUse | None
+    planned_seconds: float | None
     trained_weights: int
     settings: dict[str, Any]
     unreadable_lines: int
@@ -116,6 +128,8 @@ class RunReader:
             raise TransientError(f"The run in {self.folder} has not begun. See its server's log.")
         settings, history = facts.settings, self.history
         every, rounds = parse_duration(settings["every"]), settings["rounds"]
+        given_every, wait = every, facts.schedule.wait
+        every = every if wait is None else wait
         history.refresh(set(facts.resumed_after), every)
         last, pace = history.last, history.pace
         round = last.get("round", 0)
@@ -133,8 +147,23 @@ class RunReader:
         if not live:
             contacts = (device.last_contact for device in records)
             now = max([last_round_at or 0, *contacts]) or now
-        run = Circumstances(round, now, state == "complete", every, settings["sample"], live)
-        devices = assess(records, run)
+        plan, planned = (
+            settings["plan"] and parse_size(settings["plan"]),
+            last.get("planned_seconds"),
+        )
+        simulated = wait == 0 and planned
+        estimate = int(history.carrier_bytes * min(1, MONTH / planned)) if simulated else None
+        complete, sample = state == "complete", settings["sample"]
+        devices = assess(
+            records, Circumstances(round, now, complete, every, sample, live, plan, estimate)
+        )
+        most_used = max((device["plan_bytes"] or 0 for device in devices), default=0)
+        use = PlanUse(
+            bytes=plan,
+            every=last.get("every", given_every),
+            most_used=most_used or None,
+            estimated=bool(simulated),
+        )
         known_end = state == "running" and rounds and pace is not None
         weights = facts.trained_weights
         return Status(
@@ -163,6 +192,8 @@ class RunReader:
                 dense_bytes=2 * DENSE_BYTES_PER_WEIGHT * weights * history.updates,
                 updates=history.updates,
             ),
+            plan=use if plan else None,
+            planned_seconds=planned,
             trained_weights=weights,
             settings=settings,
             unreadable_lines=history.unreadable,

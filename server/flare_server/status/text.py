@@ -10,7 +10,7 @@ from flare_server.status.reading import Status
 from flare_server.wording import aligned
 
 MOST_DEVICES = 20
-COLUMNS = ("Device", "State", "Last contact", "Training", "Up", "Down", "Loss", "Residual", "Note")
+COLUMNS = ("Device", "State", "Last contact", "Training", "Up", "Down", "Loss", "Residual")
 
 
 def as_text(status: Status, *, all_devices: bool = False) -> str:
@@ -33,7 +33,8 @@ def as_text(status: Status, *, all_devices: bool = False) -> str:
         lines += ["", *aligned([("Gateway", "State", "Devices"), *gateways])]
     devices = status["devices"] if all_devices else status["devices"][:MOST_DEVICES]
     if devices:
-        lines += ["", *aligned([COLUMNS, *(_row(device, status) for device in devices)])]
+        columns = (*COLUMNS, *(["Plan"] if status["plan"] else []), "Note")
+        lines += ["", *aligned([columns, *(_row(device, status) for device in devices)])]
     if hidden := len(status["devices"]) - len(devices):
         lines.append(f"And {hidden:,} more, which --all lists.")
     return "\n".join(printable(line, len(line)) for line in lines)
@@ -44,6 +45,8 @@ def _row(device: DeviceStatus, status: Status) -> tuple[str, ...]:
     contact = "just now" if status["live"] else "at the end"
     if quiet >= 1:
         contact = f"{format_duration(quiet)} {'ago' if status['live'] else 'earlier'}"
+    used = device["plan_bytes"]
+    use = f"{format_size(used)} ({device['plan_share']:.0%})" if used else "-"
     return (
         device["name"],
         device["state"].upper() if device["trouble"] else device["state"],
@@ -53,5 +56,6 @@ def _row(device: DeviceStatus, status: Status) -> tuple[str, ...]:
         format_size(device["down_bytes"]),
         "-" if device["loss"] is None else f"{device['loss']:.3g}",
         f"{device['residual_norm']:.3g}",
+        *([use] if status["plan"] else []),
         f"{device['remark']} {device['note']}".strip(),
     )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from flare_server.planning.schedule import Schedule
+
 
 @dataclass(slots=True)
 class Facts:
@@ -51,5 +53,6 @@ class Facts:
     peak_norm: float = 0.0
     unreported_down_bytes: int = 0
     """Sent in a round that a stop cut short. It is asked again, but they are not sent again."""
+    schedule: Schedule = field(default_factory=Schedule)
     train_configs: dict[str, str] = field(default_factory=dict)
     """A strategy's train config as it was given, and as the last two rounds left it."""

@@ -8,7 +8,7 @@ import sqlite3
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import fields
+from dataclasses import asdict, fields
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -202,7 +202,7 @@ class Journal:
 
     def save(self, devices: Collection[DeviceRecord] = ()) -> None:
         """Write the facts that have changed, and these devices. It ends an open transaction."""
-        facts = {name: json.dumps(getattr(self.facts, name)) for name in FACTS}
+        facts = {name: json.dumps(getattr(self.facts, name), default=asdict) for name in FACTS}
         places = ", ".join("?" * len(DEVICE_COLUMNS))
         with self.transaction():
             if changed := facts.items() - self._stored.items():

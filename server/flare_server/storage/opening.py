@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from flare_common.algorithms import find_algorithm
 from flare_common.errors import FlareError
 from flare_common.model.layout import Layout
@@ -20,6 +22,7 @@ from flare_common.storage.files import owning, sweep
 from flare_common.storage.mounts import require_data
 from flare_common.task import Task
 from flare_server.aggregation.global_model import GlobalModel
+from flare_server.planning.choice import Choice, Needs, choose
 from flare_server.storage.base_model import Base
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.facts import Facts
@@ -46,8 +49,12 @@ def open_run(
     *,
     durable: bool = True,
     wait: float = 0,
+    paced: bool = True,
 ) -> Iterator[Run]:
-    """Begin a run in `folder`, or resume the one there. Waits up to `wait` s for its lock."""
+    """Begin a run in `folder`, or resume the one there. Waits up to `wait` s for its lock.
+
+    Unless `paced`, its rounds follow each other at once, and only report when they would be.
+    """
     algorithm, state = find_algorithm(settings.algorithm), journal_path(folder).parent
     require_data(data)
     with owning(state, wait), closing(Journal(journal_path(folder), durable=durable)) as journal:
@@ -65,7 +72,13 @@ def open_run(
         sweep(kept.path(0).parent)
         weights, grids = _first_model(task, site, settings, kept.base, resumed=bool(done))
         layout = weights.layout
-        settings = settings.for_model(layout.size, len(layout.trained))
+        if not done:
+            facts.schedule.first_download = _first_download(task, layout, grids, settings)
+        elif Settings.model_validate(facts.settings).plan != settings.plan:
+            facts.schedule.first_download = 0
+        needs = Needs(facts.schedule.first_download, task.validation_data is not None)
+        choice = choose(settings, layout, needs, timed=paced)
+        settings = choice.settings
         if algorithm.compressor(layout, settings).limit > MAX_PAYLOAD:
             raise FlareError("An update could exceed the limit of 900 MB. Send fewer entries.")
         # The journal's rounds replay under the settings that they ran with.
@@ -96,13 +109,13 @@ def open_run(
             log.warning("The task's file has changed since round %d.", done)
             facts.changed = facts.changed | {"task_file": task.digest}
         facts.task_digest = task.digest
+        _schedule(facts, choice, paced, begun=bool(done))
         facts.settings, facts.state = settings.model_dump(mode="json"), "waiting"
         shape = wire.Brief(tensors=brief.tensors, layers=brief.layers, grids=brief.grids)
         facts.layout = shape.SerializeToString(deterministic=True).hex()
         devices, record = Roster(journal.devices(), done), journal.last_record()
-        run = Run(
-            folder, task, site, settings, brief, model, journal, checkpoints, kept, devices, record
-        )
+        stores = journal, checkpoints, kept, devices
+        run = Run(folder, task, site, settings, brief, model, *stores, record, choice, paced)
         run.save()
         if not done:
             run.keep_model()  # The last good model, should the first rounds diverge.
@@ -118,6 +131,24 @@ def _first_model(
     weights = first_weights(task, site, settings.seed, None if resumed else settings.init, base)
     grids = choose_grids(weights.flat, weights.layout, redrawn)
     return rounded(weights, grids), grids
+
+
+def _first_download(task: Task, layout: Layout, grids: Grids, settings: Settings) -> int:
+    # The settings are still to be chosen, so the defaults stand in for them.
+    brief = write_brief(b"", task, Settings(), layout, np.zeros(len(layout.blocks), "<u8"), grids)
+    pack = len(task.pack.data) if task.pack else 0
+    weights = 4 * layout.size if settings.init else 0
+    return brief.ByteSize() + pack + weights
+
+
+def _schedule(facts: Facts, choice: Choice, paced: bool, begun: bool) -> None:
+    schedule = facts.schedule
+    if not paced:
+        schedule.wait = 0
+    elif not (begun and choice.sets_pace):  # Or devices are resting for as long as they were told.
+        schedule.wait = None
+    for line in choice.describe():
+        log.info("%s", line)
 
 
 def _fitting_the_past(facts: Facts, done: int, task: Task, settings: Settings) -> Settings:

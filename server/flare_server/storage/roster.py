@@ -35,6 +35,12 @@ class DeviceRecord(Standing):
     """The last that it measured were left out."""
     up_bytes: int = 0
     down_bytes: int = 0
+    plan_bytes: int | None = None
+    """Under a plan, what it has counted in 30 days. The next two are from the same report."""
+    daily_bytes: int | None = None
+    overhead: int | None = None
+    held_until: float = 0.0
+    """It sits out until then, to stay within the plan."""
     examples: int = 0
     residual_norm: float = 0.0
     errors: int = 0

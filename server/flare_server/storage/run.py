@@ -19,6 +19,7 @@ from flare_server.aggregation import suspicion
 from flare_server.aggregation.global_model import GlobalModel, ModelAt
 from flare_server.aggregation.influence import Contribution, weigh
 from flare_server.aggregation.standing import EXPLANATIONS
+from flare_server.planning.choice import Choice
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.journal import CountedUpdate, Journal, Round
 from flare_server.storage.kept_models import KeptModels
@@ -48,6 +49,10 @@ class Run:
     devices: Roster
     record: Record
     """The last round's."""
+    choice: Choice
+    """How `settings` came about."""
+    waits: bool = True
+    """Whether the pace is kept, and not merely reported as in a simulation."""
     ending: str = ""
     """What the operator should know of how it has ended."""
 
@@ -58,6 +63,12 @@ class Run:
     @property
     def round(self) -> int:
         return self.model.replica.round
+
+    @property
+    def every(self) -> float:
+        """The seconds that are really left between rounds just now."""
+        wait = self.journal.facts.schedule.wait
+        return self.settings.every if wait is None else wait
 
     @property
     def complete(self) -> bool:

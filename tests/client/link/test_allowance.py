@@ -1,7 +1,8 @@
 import pytest
 
-from flare_client.link.allowance import DAY, FILE, Allowance
+from flare_client.link.allowance import FILE, Allowance
 from flare_common.errors import FlareError
+from flare_common.protocol.carrier import DAY
 
 LIMIT = 1_000_000
 

@@ -41,7 +41,7 @@ class Request(_message.Message):
     def __init__(self, ticket: _Optional[int] = ..., round: _Optional[int] = ..., deltas: _Optional[_Iterable[bytes]] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., digest: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., rest: _Optional[int] = ..., blocks_left: _Optional[int] = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ..., brief: _Optional[_Union[Brief, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., calibrate: _Optional[_Union[Empty, _Mapping]] = ..., validate: _Optional[_Union[Validate, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., pack_part: _Optional[_Union[PackPart, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("ticket", "update", "done", "status", "unbriefed", "lost", "digests", "forgot_since", "buffers", "scores", "skipped", "failure", "wants_pack")
+    __slots__ = ("ticket", "update", "done", "status", "unbriefed", "lost", "digests", "forgot_since", "buffers", "scores", "skipped", "failure", "wants_pack", "usage")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Reply(_message.Message):
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     WANTS_PACK_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     update: Update
     done: Empty
@@ -68,19 +69,32 @@ class Reply(_message.Message):
     skipped: str
     failure: Failure
     wants_pack: int
-    def __init__(self, ticket: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., unbriefed: _Optional[_Union[Empty, _Mapping]] = ..., lost: _Optional[_Union[Empty, _Mapping]] = ..., digests: _Optional[bytes] = ..., forgot_since: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., skipped: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., wants_pack: _Optional[int] = ...) -> None: ...
+    usage: Usage
+    def __init__(self, ticket: _Optional[int] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., unbriefed: _Optional[_Union[Empty, _Mapping]] = ..., lost: _Optional[_Union[Empty, _Mapping]] = ..., digests: _Optional[bytes] = ..., forgot_since: _Optional[int] = ..., buffers: _Optional[_Union[Buffers, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., skipped: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., wants_pack: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("spent", "daily", "overhead")
+    SPENT_FIELD_NUMBER: _ClassVar[int]
+    DAILY_FIELD_NUMBER: _ClassVar[int]
+    OVERHEAD_FIELD_NUMBER: _ClassVar[int]
+    spent: int
+    daily: int
+    overhead: int
+    def __init__(self, spent: _Optional[int] = ..., daily: _Optional[int] = ..., overhead: _Optional[int] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("version", "brief")
+    __slots__ = ("version", "brief", "plan")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BRIEF_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
     version: int
     brief: bytes
-    def __init__(self, version: _Optional[int] = ..., brief: _Optional[bytes] = ...) -> None: ...
+    plan: int
+    def __init__(self, version: _Optional[int] = ..., brief: _Optional[bytes] = ..., plan: _Optional[int] = ...) -> None: ...
 
 class Brief(_message.Message):
     __slots__ = ("run", "task", "task_installed", "task_version", "settings", "tensors", "origin", "layers", "task_digest", "from_init", "pack", "grids")

@@ -1,10 +1,13 @@
-// Line charts. A point is [round, seconds, bytes, value], and a line is {label, style, points}.
+// Line charts. A line is {label, style, points}, and a point is
+// [round, seconds, bytes, value, planned seconds, a device's carrier bytes].
 
 const VALUE = 3;
 const AXES = [
   { label: "Rounds", column: 0, title: "Round" },
   { label: "Time", column: 1, title: "Running time", units: TIMES },
   { label: "Bytes", column: 2, title: "Payload, up and down, all devices", units: SIZES },
+  { label: "Days", column: 4, title: "Days at the planned pace", units: [["days", 86400]], paced: true },
+  { label: "Carrier", column: 5, title: "Carrier bytes of one device", units: SIZES, paced: true },
 ];
 const COLOURS = 8;
 const DASHES = ["none", "6 3", "2 3"];
@@ -112,7 +115,8 @@ function drawChart(plot, chart, axis) {
     const distance = (point) => Math.abs(x(point[axis.column]) - at);
     readout.replaceChildren(...lines.map(({ label, style, points }) => {
       const near = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
-      const where = `round ${count(near[0])}, ${duration(near[1])}, ${bytes(near[2])}`;
+      const [time, size] = axis.paced ? near.slice(4) : near.slice(1);
+      const where = `round ${count(near[0])}, ${duration(time)}, ${bytes(size)}`;
       return html("p", {}, swatch(style), `${label} `, html("b", {}, up.format(near[VALUE])), ` · ${where}`);
     }));
     cursor.setAttribute("d", `M${at} ${MARGIN.top}V${bottom}`);

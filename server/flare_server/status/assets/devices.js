@@ -27,6 +27,10 @@ const DEVICE_COLUMNS = [
   { label: "Updates", key: "updates", kind: "number", cell: (d) => count(d.updates) },
   { label: "Up", key: "up_bytes", kind: "number", cell: (d) => bytes(d.up_bytes) },
   { label: "Down", key: "down_bytes", kind: "number", cell: (d) => bytes(d.down_bytes) },
+  {
+    label: "Plan", key: "plan_bytes", kind: "number",
+    cell: (d) => (d.plan_bytes ? `${bytes(d.plan_bytes)} (${digits(100 * d.plan_share, 2)}%)` : "–"),
+  },
   { label: "Loss", key: "loss", kind: "number", cell: (d) => (d.loss === null ? "–" : number(d.loss, 3)) },
   {
     label: "Residual norm", key: "residual_norm", kind: "number",
@@ -38,6 +42,8 @@ const DEVICE_COLUMNS = [
   },
 ];
 
+const deviceColumns = () => DEVICE_COLUMNS.filter(({ key }) => key !== "plan_bytes" || runs[0].plan);
+
 function chosenDevices() {
   const wanted = byId("search").value.trim().toLowerCase();
   const { run, sort, descending } = table;
@@ -48,13 +54,14 @@ function chosenDevices() {
 
 function showDevices(run = table.run) {
   table.run = run;
+  if (byId("devices").tHead.rows[0]?.cells.length !== deviceColumns().length) setUpDevices();
   const found = chosenDevices();
   const lastPage = Math.max(0, Math.ceil(found.length / PAGE_SIZE) - 1);
   table.page = Math.min(table.page, lastPage);
   const first = table.page * PAGE_SIZE;
   const rows = found.slice(first, first + PAGE_SIZE);
   update(byId("devices").tBodies[0], rows.map((device) =>
-    tableRow(DEVICE_COLUMNS, device, device.trouble ? { class: "trouble" } : {})));
+    tableRow(deviceColumns(), device, device.trouble ? { class: "trouble" } : {})));
   const order = table.sort ? "" : ", those in trouble first";
   const none = run.devices.length ? "No device matches." : "No device has joined yet.";
   byId("shown").textContent = rows.length
@@ -70,7 +77,7 @@ function setUpDevices() {
     Object.assign(table, { page: 0 }, changes);
     showDevices();
   };
-  const headers = DEVICE_COLUMNS.map(({ label, key, kind }) => {
+  const headers = deviceColumns().map(({ label, key, kind }) => {
     const header = html("th", { class: kind }, html("button", {}, label));
     header.onclick = () => {
       // The state column restores the order that the page began with.
@@ -81,7 +88,7 @@ function setUpDevices() {
     };
     return header;
   });
-  byId("devices").tHead.append(html("tr", {}, ...headers));
+  byId("devices").tHead.replaceChildren(html("tr", {}, ...headers));
   byId("search").oninput = () => change({});
   byId("previous").onclick = () => change({ page: table.page - 1 });
   byId("next").onclick = () => change({ page: table.page + 1 });

@@ -4,7 +4,9 @@ const POLL_EVERY = 2000;
 const POLL_TIMEOUT = 20000;
 const NAMED_DEVICES = 3;
 const { runs, polling } = JSON.parse(byId("data").textContent);
-let axis = AXES[0];
+const paced = runs.some((run) => parseFloat(run.settings.every) > 0);
+const axes = AXES.filter((choice) => paced || !choice.paced);
+let axis = axes.find((choice) => choice.paced && runs.some((run) => run.plan)) ?? axes[0];
 
 const pill = (run) => html("span", { class: `pill ${run.tone}` }, sentence(run.state));
 
@@ -96,7 +98,7 @@ function show() {
 }
 
 function setUpAxes() {
-  const buttons = AXES.map((choice) => {
+  const buttons = axes.map((choice) => {
     const button = html("button", { "aria-pressed": choice === axis }, choice.label);
     button.onclick = () => {
       axis = choice;
@@ -130,6 +132,5 @@ async function poll() {
 }
 
 setUpAxes();
-setUpDevices();
 show();
 if (polling) setTimeout(poll, POLL_EVERY);

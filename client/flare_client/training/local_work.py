@@ -1,0 +1,39 @@
+"""How many of a round's steps a device takes."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from flare_common.settings import USUAL_STEPS, TrainingSettings
+
+Batch = TypeVar("Batch")
+
+ALWAYS_IN_TIME = 6.0
+"""No deadline that the server chooses is this short."""
+
+
+class LocalWork:
+    """Made when the round begins, since loading the data takes of its time too."""
+
+    def __init__(
+        self, settings: TrainingSettings, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._settings, self._clock, self._began = settings, clock, clock()
+
+    def limit(self, batches: Iterable[Batch], examples: int) -> Iterator[Batch]:
+        """The first batches: those within `most_epochs` that can be done within `train_for`."""
+        settings, steps = self._settings, self._settings.steps
+        if settings.most_epochs:
+            steps = math.ceil(settings.most_epochs * examples / settings.batch_size)
+        last = self._clock()
+        for done, batch in enumerate(islice(batches, max(steps, USUAL_STEPS)), start=1):
+            yield batch
+            if (allowed := settings.train_for) is None:
+                continue
+            if done < USUAL_STEPS:
+                allowed = max(allowed, ALWAYS_IN_TIME)
+            took, last = self._clock() - last, self._clock()
+            if last + took > self._began + allowed:
+                return

@@ -1,0 +1,1 @@
+"""Fitting a run to its data plan and its pace."""

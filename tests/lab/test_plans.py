@@ -1,0 +1,32 @@
+import json
+import re
+
+from flare_lab import simulate
+from flare_server.status.reading import RunReader
+from rigs.deployment import TINY_TASK
+
+
+def run(folder, rounds=4, **settings):
+    return simulate(TINY_TASK, 2, rounds, run=folder, progress=False, **settings)
+
+
+def test_a_pace_is_reported_and_not_waited_for(tmp_path):
+    paced, plain = run(tmp_path / "paced", every="30m"), run(tmp_path / "plain")
+    assert [line["planned_seconds"] for line in paced.history] == [1800, 3600, 5400, 7200]
+    assert "planned_seconds" not in plain.history[-1]
+    assert paced.history[0]["train_loss"] < 0.9 * plain.history[0]["train_loss"]
+    assert RunReader(paced.folder).read()["settings"]["train_for"] is None
+
+
+def test_a_plan_repeats_across_a_resume_and_reaches_the_report(tmp_path):
+    whole = run(tmp_path / "whole", plan="5MB")
+    run(tmp_path / "cut", 2, plan="5MB")
+    cut = run(tmp_path / "cut", plan="5MB")
+    for key in ("planned_seconds", "carrier_bytes", "train_loss"):
+        assert [line[key] for line in cut.history] == [line[key] for line in whole.history]
+    last = whole.history[-1]
+    data = re.search(r'id="data"[^>]*>(.*?)</script>', (whole.folder / "report.html").read_text())
+    (view,) = json.loads(data[1])["runs"]
+    (curve,) = (curve for curve in view["curves"] if curve["name"] == "accuracy")
+    assert curve["points"][-1][4:] == [last["planned_seconds"], last["carrier_bytes"]]
+    assert (view["plan"]["most_used"], view["plan"]["estimated"]) == (last["carrier_bytes"], True)
