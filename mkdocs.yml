@@ -39,6 +39,7 @@ nav:
       - guides/gateways.md
       - guides/monitoring.md
       - guides/suspects.md
+      - guides/data-plan.md
       - guides/traffic.md
       - guides/security.md
       - guides/exporting.md

@@ -11,11 +11,11 @@ from flare_common.console.units import format_size
 from flare_common.errors import FlareError
 from flare_common.model.layout import Layout
 from flare_common.protocol import carrier
+from flare_common.protocol.carrier import MONTH
 from flare_common.settings import MIN_BUDGET, Settings
 from flare_server.planning.costs import SHORTEST_PACE, Means, RoundCost, joining, pace_for
 
-MONTH = carrier.MONTH_DAYS * carrier.DAY
-UPLINK = 2_000
+UPLINK = 1_000
 """With less, the path's overhead takes much of the plan. With more, rounds are too few."""
 FEWEST_ROUNDS = 60
 """In a month. Budgets shrink to allow as many, but no further than to their defaults."""

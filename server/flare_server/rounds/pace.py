@@ -134,7 +134,7 @@ class Pace:
             daily = min(steady, device.daily_bytes)
             overhead = overhead if device.overhead is None else device.overhead
         else:
-            first_month = schedule.seconds < carrier.MONTH_DAYS * carrier.DAY
+            first_month = schedule.seconds < carrier.MONTH
             daily = carrier.daily_bytes(
                 plan, first_month * carrier.carried(schedule.first_download)
             )

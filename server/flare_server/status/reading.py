@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from flare_common.console.units import parse_duration, parse_size
 from flare_common.errors import FlareError, TransientError
-from flare_server.planning.choice import MONTH
+from flare_common.protocol.carrier import MONTH
 from flare_server.status.devices import Circumstances, DeviceStatus, assess
 from flare_server.status.history import PARTIAL, History, partial_metrics
 from flare_server.status.liveness import is_live
@@ -151,8 +151,10 @@ class RunReader:
             settings["plan"] and parse_size(settings["plan"]),
             last.get("planned_seconds"),
         )
-        simulated = wait == 0 and planned
-        estimate = int(history.carrier_bytes * min(1, MONTH / planned)) if simulated else None
+        simulated = wait == 0
+        estimate = (
+            int(history.carrier_bytes * min(1, MONTH / planned)) if simulated and planned else None
+        )
         complete, sample = state == "complete", settings["sample"]
         devices = assess(
             records, Circumstances(round, now, complete, every, sample, live, plan, estimate)
@@ -162,7 +164,7 @@ class RunReader:
             bytes=plan,
             every=last.get("every", given_every),
             most_used=most_used or None,
-            estimated=bool(simulated),
+            estimated=simulated,
         )
         known_end = state == "running" and rounds and pace is not None
         weights = facts.trained_weights

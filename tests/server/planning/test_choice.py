@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,7 +36,7 @@ def test_a_month_fits_the_plan_and_uses_most_of_it(plan, weights, statistics, sh
 def test_a_larger_plan_has_rounds_no_rarer_and_no_thinner():
     choices = [chosen(plan=f"{round(10 ** (5 + step / 8))}B").settings for step in range(40)]
     paces, uplinks = [s.every for s in choices], [s.uplink for s in choices]
-    assert all(later <= 1.01 * earlier for earlier, later in zip(paces, paces[1:], strict=False))
+    assert all(later <= 1.01 * earlier for earlier, later in pairwise(paces))
     assert uplinks == sorted(uplinks)
 
 
