@@ -30,6 +30,7 @@ from flare_common.model.weights import Weights
 from flare_common.settings import Settings
 from flare_common.task import Task
 from flare_server.exporting.export import export
+from flare_server.rounds.attendance import FEWEST_ROUNDS
 from flare_server.rounds.coordinator import Coordinator
 from flare_server.storage import checkpoints
 from flare_server.storage.checkpoints import Checkpoints
@@ -260,21 +261,30 @@ class World:
             at = self.random.choice(moving) if fault == "delay" else moving[0]
             self.deliver(*self.in_flight.pop(at))
 
+    def begin(self):
+        if "mass absence" in self.faults:  # Only a fleet with a usual attendance can collapse.
+            self.run_calmly(ROUNDS, lambda: self.run.round >= FEWEST_ROUNDS)
+            self.faulty = True
+        self.start_server()
+
     def heal(self):
+        self.run_calmly(ROUNDS + 1, lambda: self.server.done and not self.in_flight)
+        self.stack.close()
+
+    def run_calmly(self, rounds, reached):
         self.faulty, self.bad_until, self.away_until = False, 0, [0] * DEVICES
-        self.start_server(ROUNDS + 1, DEVICES)
+        self.start_server(rounds, DEVICES)
         for node in range(DEVICES):
             self.connect(node)
         for step in count():
             assert step < 2000, "the run does not finish"
+            if reached():
+                break
             if self.in_flight:
                 self.deliver(*self.in_flight.pop(0))
-            elif self.server.done:
-                break
             else:
                 self.now += 5
                 self.tell_server()
-        self.stack.close()
 
     def check_work(self):
         model = self.run.model.replica.values
@@ -348,7 +358,7 @@ def schedules(folder, tally, kind=World):
         world = kind(folder / str(seed), seed, tally)
         try:
             with world.stack:
-                world.start_server()
+                world.begin()
                 for _ in range(STEPS):
                     world.misbehave()
                 world.heal()
