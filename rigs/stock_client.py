@@ -98,8 +98,16 @@ def decode(payload, size):
         values = np.frombuffer(payload[-4 * count :], "<f4")
     else:
         magnitude = bits.read(15)
-        bits.read(7 if kind == 4 else 0)
+        bits.read(7 if kind in (4, 6) else 0)
         values = np.uint32([bits.read(1) << 31 | magnitude << 16 for _ in range(count)]).view("f4")
+    if kind in (5, 6):
+        width = bits.read(5)
+        last = count - 1 + 2**width + bits.read(width)
+        values = np.float32(values * np.diff([-1, *read_indices(bits, count - 1, last), last]))
+    return read_indices(bits, count, size), values
+
+
+def read_indices(bits, count, size):
     offsets = {}
     for nodes in levels(count, size, offsets):
         codes = [bits.read(node[2]) for node in nodes]
@@ -109,7 +117,7 @@ def decode(payload, size):
             elif code >= first:
                 code = 2 * code - first + bits.read(1)
             offsets[i] = low + code
-    return [offsets[i] + i - 1 for i in range(1, count + 1)], values
+    return [offsets[i] + i - 1 for i in range(1, count + 1)]
 
 
 def encode_floats(indices, values, size):
