@@ -8,8 +8,9 @@ import logging
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from flare_client.rounds.device import Device
 from flare_common.console.progress import Meter
@@ -24,13 +25,13 @@ log = logging.getLogger(__name__)
 class RequestLog:
     """A device's mark counts its requests, and is saved with its state. Deltas are held once."""
 
-    def __init__(self, path: Path, devices: Sequence[Device]) -> None:
+    def __init__(self, path: Path, devices: Mapping[int, Device]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600)
         self._file = path.open("r+b")
         self._devices = devices
         self._rounds: set[int] = set()
-        for device in devices:
+        for device in devices.values():
             device.store.mark = device.store.saved_mark()
 
     @property
@@ -55,22 +56,23 @@ class RequestLog:
         """Call it before the server hears the answers."""
         self._file.flush()
 
-    def replay(self) -> None:
+    def replay(self, path: Path) -> None:
+        """Redo what the log at `path` holds for these devices."""
         places, meter = dict[int, tuple[int, int]](), Meter(log)
-        total = self._file.seek(0, os.SEEK_END)
-        for node, number, start, data in self._records(total):
-            if node == DELTA:
-                places[number] = start, len(data)
-            elif number == (device := self._devices[node]).store.mark + 1:
-                request, device.store.mark = wire.Request.FromString(data), number
-                request.deltas[:] = [self._read(*places[k]) for k, _ in _deltas_in(request)]
-                device.replay(request)
-                meter.show(
-                    "Redoing the devices' unsaved work", f"round {request.round}", start, total
-                )
+        with path.open("rb") as file:
+            total = file.seek(0, os.SEEK_END)
+            for node, number, start, data in _records(file, total):
+                if node == DELTA:
+                    places[number] = start, len(data)
+                elif (device := self._devices.get(node)) and number == device.store.mark + 1:
+                    request, device.store.mark = wire.Request.FromString(data), number
+                    request.deltas[:] = [_read(file, *places[k]) for k, _ in _deltas_in(request)]
+                    device.replay(request)
+                    doing = "Redoing the devices' unsaved work"
+                    meter.show(doing, f"round {request.round}", start, total)
 
     def save_devices(self) -> None:
-        for device in self._devices:
+        for device in self._devices.values():
             device.save()
         self._file.truncate(self._file.seek(0))
         self._rounds.clear()
@@ -81,20 +83,22 @@ class RequestLog:
     def _write(self, node: int, number: int, data: bytes) -> None:
         self._file.writelines([HEAD.pack(node, number, len(data), zlib.crc32(data)), data])
 
-    def _read(self, start: int, length: int) -> bytes:
-        self._file.seek(start)
-        return self._file.read(length)
 
-    def _records(self, total: int) -> Iterator[tuple[int, int, int, bytes]]:
-        """Up to the first that the kill cut short."""
-        start = 0
-        while (start := start + HEAD.size) <= total:
-            node, number, length, checksum = HEAD.unpack(self._read(start - HEAD.size, HEAD.size))
-            data = self._read(start, min(length, total - start))
-            if len(data) < length or zlib.crc32(data) != checksum or node >= len(self._devices):
-                return
-            yield node, number, start, data
-            start += length
+def _read(file: BinaryIO, start: int, length: int) -> bytes:
+    file.seek(start)
+    return file.read(length)
+
+
+def _records(file: BinaryIO, total: int) -> Iterator[tuple[int, int, int, bytes]]:
+    """Up to the first that the kill cut short."""
+    start = 0
+    while (start := start + HEAD.size) <= total:
+        node, number, length, checksum = HEAD.unpack(_read(file, start - HEAD.size, HEAD.size))
+        data = _read(file, start, min(length, total - start))
+        if len(data) < length or zlib.crc32(data) != checksum:
+            return
+        yield node, number, start, data
+        start += length
 
 
 def _deltas_in(request: wire.Request) -> Iterator[tuple[int, bytes]]:

@@ -1,21 +1,21 @@
-"""A whole fleet in one process: the same devices, server and bytes, with no sockets."""
+"""A whole fleet on one machine: the same devices, server and bytes, with no sockets."""
 
 import math
 import random
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
-from flare_client.rounds.device import SAVE_EVERY, Device, in_memory
+from flare_client.rounds.device import Device, in_memory
+from flare_client.rounds.run_state import settings_in
 from flare_client.rounds.store import Store
 from flare_client.training.check_once import CheckOnce
 from flare_client.training.task_learner import TaskLearner, open_task_learner
@@ -25,44 +25,15 @@ from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
 from flare_common.site import Site
 from flare_common.task import Task
-from flare_lab.request_log import RequestLog
+from flare_lab.crews import at_work, crew_count
 from flare_server.serving import serve
 from flare_server.storage.journal import journal_path
 from flare_server.storage.metrics_file import Record
 from flare_server.storage.opening import open_run
-from flare_server.transport import Event, Joined, Received
 
 ATTEMPTS = 3
 MEMORY_SHARE = 0.5
 LONG_LOG = 256_000_000
-
-
-class InProcess:
-    """A transport whose devices answer before `send` returns."""
-
-    def __init__(self, devices: Sequence[Device], log: RequestLog, most_logged: int) -> None:
-        self._devices, self._log, self._most_logged = devices, log, most_logged
-        self._save_at = time.monotonic() + SAVE_EVERY
-
-    def attach(self, deliver: Callable[[Event], None]) -> None:
-        self._deliver = deliver
-        for node, device in enumerate(self._devices):
-            deliver(Joined(node, device.name, device.name))
-
-    def send(self, frames: Iterable[tuple[int, bytes]]) -> None:
-        for node, frame in frames:
-            self._log.note(node, frame)
-            answer = self._devices[node].answer(frame)
-            if answer.fatal:
-                raise FlareError(answer.fatal)
-            self._deliver(Received(node, answer.frame))
-        self._log.flush()
-        if self._log.size > self._most_logged or time.monotonic() > self._save_at:
-            self._log.save_devices()
-            self._save_at = time.monotonic() + SAVE_EVERY
-
-    def limit_frames(self, size: int) -> None:
-        """These devices are trusted."""
 
 
 class Allocator:
@@ -123,10 +94,13 @@ def simulate(
             learner.weights.share(first[0])
         return learner
 
-    def absence(index: int, round: int) -> str:
+    @lru_cache(maxsize=2)
+    def present_in(round: int) -> set[int]:
         draw = random.Random(f"{settings.seed} {round}")
-        present = draw.sample(range(len(sites)), max(1, int(presence * len(sites) + 0.5)))
-        return "" if index in present else "it is absent"
+        return set(draw.sample(range(len(sites)), max(1, int(presence * len(sites) + 0.5))))
+
+    def absence(index: int, round: int) -> str:
+        return "" if index in present_in(round) else "it is absent"
 
     with open_run(folder, task, settings, data, durable=False, paced=False) as run:
         if run.round and len(run.devices) != len(sites):
@@ -136,7 +110,8 @@ def simulate(
         if processor.type == "cuda" and needed > MEMORY_SHARE * torch.cuda.mem_get_info()[0]:
             processor = torch.device("cpu")
             sites = [replace(site, processor="cpu") for site in sites]
-        allocate = Allocator(state.parent, memory if processor.type == "cpu" else needed)
+        crews = crew_count(len(sites), processor)
+        allocate = Allocator(state.parent, memory / crews if processor.type == "cpu" else needed)
         fleet = [
             Device(
                 partial(open_learner, site),
@@ -148,13 +123,12 @@ def simulate(
             )
             for index, site in enumerate(sites)
         ]
-        with closing(RequestLog(state.parent / "requests", fleet)) as log:
-            if run.round:
-                log.replay()
-            log.save_devices()
-            transport = InProcess(fleet, log, max(LONG_LOG, 2 * needed))
-            complete = serve(run, [transport], stop, on_round, attempts=ATTEMPTS)
-            log.save_devices()
+        if crews > 1:
+            with suppress(Exception):  # Its device will meet any error again, and report it.
+                # What the task loads once, and the check before round 1, then serve every crew.
+                open_learner(sites[0], run.brief, settings_in(run.brief))
+        with at_work(fleet, crews, state.parent, max(LONG_LOG, 2 * needed), run.round > 0) as work:
+            complete = serve(run, [work], stop, on_round, attempts=ATTEMPTS)
     return complete
 
 
