@@ -50,7 +50,7 @@ def main(folder):
     reports = [report(share) for share in images.split(BATCHES * BATCH)]
     exact, others = pool(reports[:DEVICES], layout), pool(reports[DEVICES:], layout)
     sent = [rounded(buffers, layout) for buffers in reports[:DEVICES]]
-    pooled = rounded(pool(sent, layout), layout)
+    pooled = rounded(final := pool(sent, layout), layout)
     for name, buffers in (("exact", exact), ("a report", sent[0]), ("pooled", pooled)):
         print(f"{name}: {payload_bytes(write_buffers(buffers, layout)):,} B")
 
@@ -58,7 +58,8 @@ def main(folder):
     ridge = known.T @ known + known.square().mean() * 100 * torch.eye(head.in_features)
     fitted = torch.linalg.solve(ridge, known.T @ one_hot(labels).float())
     truth = features(exact, tests) @ fitted
-    for name, buffers in (("exact", exact), ("rounded", pooled), ("four other devices", others)):
+    cases = {"exact": exact, "final model": final, "earlier model": pooled, "other devices": others}
+    for name, buffers in cases.items():
         scores = features(buffers, tests) @ fitted
         accuracy = (scores.argmax(1) == answers).float().mean()
         moved = (scores - truth).norm() / truth.norm()

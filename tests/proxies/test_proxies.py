@@ -1,6 +1,7 @@
 """The link through real proxies. `make test-proxies` runs these."""
 
 import random
+import re
 import subprocess
 import threading
 import time
@@ -78,7 +79,8 @@ def test_training_longer_than_the_idle_timeout_counts(rig, caplog, kind):
         if isinstance(event, Joined):  # As the round protocol does, ask again.
             rig.gateway.send([(node, b"")])
     assert event.frame == b"trained"
-    assert "closes connections after 2" in caplog.text
+    said = re.search(r"closes connections after (\S+) s", caplog.text)
+    assert float(said[1]) == pytest.approx(2, abs=0.5)
     assert rig.relay.connections == 3
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import random
 import secrets
+import ssl
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -60,6 +61,7 @@ class Dialer:
         self._stream: GrpcStream | None = None
         self._address = ""
         """Where the server was before a rest, which saves looking its name up again."""
+        self._sessions: dict[str, ssl.SSLSession | None] = {}
         self._cost = 0
         self._unsaved: FlareError | None = None
         self._complaint = ("", -math.inf)
@@ -99,6 +101,7 @@ class Dialer:
         return outcome
 
     async def _enter(self, stream: GrpcStream, address: str) -> None:
+        stream.resume(self._sessions.get(self._server))
         try:
             async with asyncio.timeout(self._timing.lead / 2):
                 await stream.connect(self._port, self._proxy, address)
@@ -106,7 +109,7 @@ class Dialer:
                 await stream.secured()
                 who = self._identity, self._name, self._process, self._software
                 welcome = await shake_hands(stream, *who)
-            self._software = ""
+            self._software, self._sessions[self._server] = "", stream.session
             if welcome.left_out:
                 log.info("This run is for devices with a label that this one lacks. It waits.")
         except TimeoutError:

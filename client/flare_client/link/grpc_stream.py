@@ -23,13 +23,12 @@ from h2.exceptions import H2Error
 
 from flare_client.link.http2 import STREAM, Call, failure, is_success
 from flare_client.link.proxy import Proxy, past_reply
-from flare_common.protocol.link import MESSAGE_BYTES
+from flare_common.protocol.framing import delay_acknowledgements, framed, take_message
 from flare_common.protocol.wire.link_pb2 import Down, Up
 
 WINDOW = 4 << 20
 """Bytes that the server may send ahead."""
 
-_PREFIX = struct.Struct(">BI")
 _SETTINGS_HEADER = bytes.fromhex("04 00 00000000")  # Without the length that precedes it.
 _SETTINGS_ACK = bytes.fromhex("000000 04 01 00000000")
 _UNACKNOWLEDGED_MS = 90_000
@@ -100,15 +99,25 @@ class GrpcStream(asyncio.Protocol):
         """Whether the connection got as far as the server's port."""
         return bool(self.address) and not self._tunnel_request
 
+    @property
+    def session(self) -> ssl.SSLSession | None:
+        """Spares a later stream the certificate. That one still exchanges new keys."""
+        return self._tls.session if self._tls else None
+
+    def resume(self, session: ssl.SSLSession | None) -> None:
+        if self._tls and session:
+            self._tls.session = session
+
     async def connect(self, port: int, proxy: Proxy | None, known_address: str = "") -> None:
-        host = self._host
+        host, loop = self._host, asyncio.get_running_loop()
         if proxy:
             self._tunnel_request = proxy.request(host, port)
             host, port = proxy.host, proxy.port
         try:
-            await asyncio.get_running_loop().create_connection(
-                lambda: self, known_address or host, port, happy_eyeballs_delay=3
-            )
+            if known_address:
+                await loop.create_connection(lambda: self, sock=await _dial(known_address, port))
+            else:
+                await loop.create_connection(lambda: self, host, port, happy_eyeballs_delay=3)
         except OSError as error:
             raise Lost(_explain(error) + (" at the proxy" if proxy else "")) from error
 
@@ -120,8 +129,7 @@ class GrpcStream(asyncio.Protocol):
         self._http.narrow(window)
 
     def post(self, message: Up) -> None:
-        body = message.SerializeToString()
-        self._unsent += _PREFIX.pack(0, len(body)) + body
+        self._unsent += framed(message.SerializeToString())
         self.spoke = asyncio.get_running_loop().time()
         self._opened = True
         self._flush()
@@ -228,20 +236,11 @@ class GrpcStream(asyncio.Protocol):
             self.close(reason)
         elif isinstance(event, events.DataReceived):
             self._buffer += event.data
-            self._unpack()
+            while (message := take_message(self._buffer)) is not None:
+                self._messages.append(Down.FromString(message))
             self._http.acknowledge_received_data(event.flow_controlled_length, STREAM)
         elif isinstance(event, events.RemoteSettingsChanged):
             self.speaks_http2 = True
-
-    def _unpack(self) -> None:
-        while len(self._buffer) >= _PREFIX.size:
-            compressed, length = _PREFIX.unpack_from(self._buffer)
-            if compressed or length > MESSAGE_BYTES:
-                raise DecodeError
-            if len(self._buffer) < (end := _PREFIX.size + length):
-                return
-            self._messages.append(Down.FromString(bytes(self._buffer[_PREFIX.size : end])))
-            del self._buffer[:end]
 
     def _flush(self) -> None:
         if self._lost or not self._opened:
@@ -265,9 +264,7 @@ class GrpcStream(asyncio.Protocol):
     def _write(self, data: bytes) -> None:
         if data and self._transport is not None and not self._lost:
             self._transport.write(data)
-            if sys.platform == "linux":
-                # Lets acknowledgements ride on our next message; alone, each costs 52 bytes.
-                self._set_option(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+            delay_acknowledgements(self._transport.get_extra_info("socket"))
             self._count(len(data))
 
     def _set_option(self, level: int, option: int, value: int | bytes) -> None:
@@ -280,6 +277,20 @@ class GrpcStream(asyncio.Protocol):
         self._changed.set()
         if self._transport is not None:
             self._transport.abort()
+
+
+async def _dial(address: str, port: int) -> socket.socket:
+    """Connect so that TCP's last word of greeting shares a packet with TLS's first."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    connection = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        connection.setblocking(False)
+        delay_acknowledgements(connection)
+        await asyncio.get_running_loop().sock_connect(connection, (address, port))
+    except BaseException:
+        connection.close()
+        raise
+    return connection
 
 
 def _name(host: str) -> str | None:

@@ -19,6 +19,7 @@ MOST_THREADS = 4096
 EXTRAS = {
     "flwr": "flower",
     "grpc": "server",
+    "OpenSSL": "server",
     "prometheus_client": "server",
     "matplotlib": "lab",
     "mlxtend": "lab",

@@ -14,8 +14,9 @@ from flare_common.protocol.wire.link_pb2 import Down, Hello, Refusal, Up
 from flare_server.fleet.contacts import Contacts
 from flare_server.fleet.register import Claim, Credentials, Refused, identity_of
 from flare_server.gateway.few_warnings import FewWarnings
+from flare_server.gateway.grpc_server import Call, Closed
 from flare_server.gateway.orders import Reports
-from flare_server.gateway.stream import Closed, Context, Stream
+from flare_server.gateway.stream import Stream
 
 log = logging.getLogger(__name__)
 
@@ -126,9 +127,9 @@ class Connections:
     def limit_frames(self, size: int) -> None:
         self._frame_limit = size
 
-    async def serve(self, _requests: object, context: Context) -> None:
+    async def serve(self, call: Call) -> None:
         """The gRPC handler. Only its return ends a stream, so the reading is a separate task."""
-        stream = Stream(context)
+        stream = Stream(call)
         reader = asyncio.create_task(self._converse(stream))
         try:
             await stream.ended.wait()

@@ -4,19 +4,19 @@ import asyncio
 import errno
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-
-import grpc
+from contextlib import asynccontextmanager, suppress
 
 from flare_common.errors import FlareError, TransientError
 from flare_common.protocol import link
+from flare_common.protocol.framing import delay_acknowledgements
 from flare_common.protocol.link import Timing
 from flare_server.fleet.register import Credentials
 from flare_server.gateway.connections import Connections, Limits
+from flare_server.gateway.grpc_server import Connection, GrpcServer
 from flare_server.gateway.process import most_connections
+from flare_server.gateway.tls import tls_context
 
 _FLUSH_SECONDS = 2
-_NEVER = 2**31 - 1
 
 
 @asynccontextmanager
@@ -25,63 +25,41 @@ async def listening(
 ) -> AsyncIterator[tuple[Connections, int]]:
     """Yields the streams that come, and the port. With no credentials it is insecure."""
     host, port = link.split_address(listen)
-    if host == "::" and not socket.has_dualstack_ipv6():
-        host = "0.0.0.0"
-    _check_port(host, port)
     most = most_connections(limits)
     connections = Connections(credentials, timing, limits, most)
-    handler: grpc.RpcMethodHandler[bytes, bytes]
-    handler = grpc.stream_stream_rpc_method_handler(connections.serve)
-    server = grpc.aio.server(
-        handlers=[grpc.method_handlers_generic_handler(link.SERVICE, {link.METHOD: handler})],
-        options=_options(timing, most),
-    )
-    address = link.join_address(host, port)
-    try:
-        if credentials:
-            tls = grpc.ssl_server_credentials([(credentials.key, credentials.chain)])
-            port = server.add_secure_port(address, tls)
-        else:
-            port = server.add_insecure_port(address)
-    except RuntimeError as error:
-        raise TransientError(f"Cannot listen on {address}. Try another --listen.") from error
-    await server.start()
+    tls = tls_context(credentials) if credentials else None
+    server = GrpcServer(connections.serve, tls, most, timing.patience)
+    loop, sockets, acceptors = asyncio.get_running_loop(), _bind(host, port), []
+    for bound in sockets:
+        acceptors.append(await loop.create_server(lambda: Connection(server), sock=bound))
+        # asyncio's own backlog is also how many it accepts at once, so that one stays small.
+        bound.listen(socket.SOMAXCONN)
+        delay_acknowledgements(bound)  # Connections inherit it.
     chores = asyncio.create_task(connections.watch())
     try:
-        yield connections, port
+        yield connections, sockets[0].getsockname()[1]
     finally:
         chores.cancel()
         await connections.close(_FLUSH_SECONDS)
+        for acceptor in acceptors:
+            acceptor.close()
         await server.stop(grace=1)
 
 
-def _options(timing: Timing, connections: int) -> list[tuple[str, int]]:
-    patience = round(timing.patience * 1000)
-    return [
-        ("grpc.so_reuseport", 0),
-        # gRPC's own probes and pings would cost more than the rounds do.
-        ("grpc.http2.bdp_probe", 0),
-        ("grpc.keepalive_time_ms", _NEVER),
-        # Without probing, this window is what keeps an upload moving over long round trips.
-        ("grpc.http2.lookahead_bytes", 256 * 1024),
-        ("grpc.max_receive_message_length", link.MESSAGE_BYTES),
-        ("grpc.max_concurrent_streams", 1),
-        ("grpc.max_allowed_incoming_connections", connections),
-        ("grpc.server_handshake_timeout_ms", patience),
-        ("grpc.max_connection_idle_ms", patience),
-        # A device back from a rest acknowledges our settings with its next message.
-        ("grpc.http2.settings_timeout", round(timing.heartbeat * 1000) + patience),
-        # Identity only: a small compressed message could unpack into a large one.
-        ("grpc.compression_enabled_algorithms_bitset", 1),
-        ("grpc.enable_channelz", 0),
-    ]
-
-
-def _check_port(host: str, port: int) -> None:
-    """gRPC does not say why it cannot bind."""
+def _bind(host: str, port: int) -> list[socket.socket]:
+    """A socket for each address of the host. Either wildcard stands for IPv4 and IPv6."""
+    if everywhere := host in ("::", "0.0.0.0"):
+        host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family, dualstack_ipv6=host == "::").close()
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        (family, *_, address), *others = dict.fromkeys(found)
+        both = everywhere and family == socket.AF_INET6
+        sockets = [socket.create_server(address, family=family, dualstack_ipv6=both)]
+        port = sockets[0].getsockname()[1]
+        for family, *_, address in others:
+            with suppress(OSError):  # A name may list an address of a family that is off.
+                sockets.append(socket.create_server((address[0], port), family=family))
+        return sockets
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise TransientError(

@@ -7,21 +7,12 @@ from contextlib import suppress
 from typing import ClassVar
 from weakref import WeakSet
 
-import grpc
 from google.protobuf.message import DecodeError
 
 from flare_common.protocol.link import WIRE_VERSION, parts
 from flare_common.protocol.wire.link_pb2 import Down, Refusal, Up
 from flare_server.fleet.register import Refused
-
-Context = grpc.aio.ServicerContext[bytes, bytes]
-
-# What a read or a write raises once the other end has gone.
-_BROKEN = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError)
-
-
-class Closed(Exception):
-    """The device has closed its side of the stream, or lost it."""
+from flare_server.gateway.grpc_server import Call, Closed
 
 
 class Stream:
@@ -29,22 +20,19 @@ class Stream:
 
     alive: ClassVar[WeakSet["Stream"]] = WeakSet()
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, call: Call) -> None:
         self.alive.add(self)
-        self._context = context
+        self._call = call
         self._outbox: deque[Down | bytes] = deque()
         self._writer: asyncio.Task[None] | None = None
         self._refusal: Refusal.Reason | None = None
-        self.peer = context.peer()
+        self.peer = call.peer
         self.ended = asyncio.Event()
         self.heard = self.spoke = time.monotonic()
 
     async def read(self) -> Up:
-        try:
-            message = await self._context.read()
-        except _BROKEN:
-            raise Closed from None
-        if not isinstance(message, bytes) or self.ended.is_set():
+        message = await self._call.read()
+        if self.ended.is_set():
             raise Closed
         self.heard = time.monotonic()
         try:
@@ -84,14 +72,14 @@ class Stream:
             while self._outbox:
                 item = self._outbox.popleft()
                 if isinstance(item, Down):
-                    await self._context.write(item.SerializeToString())
+                    await self._call.write(item.SerializeToString())
                     continue
                 for part, last in parts(item):
                     if self.ended.is_set():
                         break
                     message = Down(frame=part) if last else Down(part=part)
-                    await self._context.write(message.SerializeToString())
-        except _BROKEN:
+                    await self._call.write(message.SerializeToString())
+        except Closed:
             self.end()
         finally:
             self._writer = None

@@ -11,6 +11,7 @@ from flare_common.console.units import format_size
 from flare_common.errors import FlareError
 from flare_common.model.layout import Layout
 from flare_common.protocol import carrier
+from flare_common.protocol.buffers import usual_bytes
 from flare_common.protocol.carrier import MONTH
 from flare_common.settings import MIN_BUDGET, Settings
 from flare_server.planning.costs import SHORTEST_PACE, Means, RoundCost, joining, pace_for
@@ -170,7 +171,7 @@ def _cost_of(settings: Settings, layout: Layout, needs: Needs) -> tuple[RoundCos
 
 
 def _evaluation_bytes(layout: Layout, validates: bool) -> int:
-    buffers = sum(spec.held_bytes for spec in layout.travelling)
+    buffers = usual_bytes(layout)
     measuring = carrier.message(buffers) + carrier.message(0) if buffers else 0
     scoring = carrier.message(buffers) + carrier.message(SCORES_BYTES) if validates else 0
     return measuring + scoring

@@ -133,6 +133,7 @@ def _pool(poller: Poller, poll: Poll) -> bool:
             run.devices.unsaved.update(reports)
         sound = [report for device, report in reports.items() if device not in strays]
         mean = buffers.pool(sound or [*reports.values()], run.layout)
-        run.model.buffers = rounded(mean, run.layout)  # Before any scoring, so all hold the same.
+        # Rounded before any scoring, so that all hold the same. The final model is worth its bytes.
+        run.model.buffers = mean if run.complete else rounded(mean, run.layout)
         run.model.buffers_round = run.round
     return bool(reports)

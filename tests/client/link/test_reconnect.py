@@ -38,10 +38,10 @@ def test_a_path_that_has_held_is_trusted_until_it_costs_a_round():
 
 def test_on_a_path_that_drops_the_cheaper_way_is_taken_and_holding_is_tried_again():
     route = Route(TIMING)
-    route.dropped(1770, Rest.CHECK)
-    assert [route.plan(1800), route.plan(7200)] == [Rest.BEAT, Rest.LEAVE]
+    route.dropped(1170, Rest.CHECK)
+    assert [route.plan(1200), route.plan(1800)] == [Rest.BEAT, Rest.LEAVE]
     route.dropped(TIMING.heartbeat, Rest.BEAT)
-    assert route.plan(1800) is Rest.LEAVE
+    assert route.plan(1200) is Rest.LEAVE
     assert Rest.CHECK in [route.plan(1800) for _ in range(50)]
 
 

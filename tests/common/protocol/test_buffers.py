@@ -95,10 +95,11 @@ def test_devices_score_and_export_the_very_statistics_that_are_published(tmp_pat
             rig.boot(node, export=tmp_path / f"{node}.safetensors")
         reports = []
         rig.tamper = lambda node, reply: reports.append(reply.buffers) or reply
-        rig.serve(rounds=2).until()
+        rig.serve(rounds=2, eval_every=1).until()
         published = load_file(rig.run.folder / "model.safetensors")
         exported = load_file(tmp_path / "0.safetensors")
         assert all(exported[name].equal(published[name]) for name in published)
         assert not published["1.running_var"].eq(1).all()
-        for messages in (reports, [request.buffers for _, request in rig.requests]):
+        before_the_end = [request.buffers for _, request in rig.requests if request.round < 2]
+        for messages in (reports, before_the_end):
             assert WIDTH < max(message.ByteSize() for message in messages) < 2 * WIDTH
