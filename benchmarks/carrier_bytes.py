@@ -21,20 +21,22 @@ from pathlib import Path
 
 from flare_common.protocol.link import TIMING, Timing
 from rigs.deployment import Deployment, wait_until
-from rigs.namespaces import SERVER_ADDRESS, long_haul
+from rigs.namespaces import SERVER_ADDRESS, SERVER_IPV6, long_haul
 
 SPEED = 30
 FAST = Timing(heartbeat=TIMING.heartbeat / SPEED, patience=4, probe=1, lead=3)
 EVERY = 1800 // SPEED
 ROUNDS_A_MONTH = 30 * 48
+PATHS = {"keeps idle connections": None, "forgets after 6 minutes": 6, "forgets after 3 minutes": 3}
 
 
 @contextmanager
-def deployment(data, timing, *settings):
-    with tempfile.TemporaryDirectory() as folder, long_haul(Path(folder), 100) as ends:
+def deployment(timing, *settings, task="mnist-cnn", ipv6=False):
+    host = f"[{SERVER_IPV6}]" if ipv6 else SERVER_ADDRESS
+    with tempfile.TemporaryDirectory() as folder, long_haul(Path(folder), 100, ipv6=ipv6) as ends:
         server, device, path = ends
-        with Deployment(Path(folder), "mnist-cnn", host=SERVER_ADDRESS, timing=timing) as fleet:
-            fleet.server("--data", data, *settings, namespace=server)
+        with Deployment(Path(folder), task, host=host, timing=timing) as fleet:
+            fleet.server(*settings, namespace=server)
             wait_until(lambda: f":{fleet.server_port}" in server.run("ss", "-ltn"))
             yield fleet, server, device, path
 
@@ -58,8 +60,8 @@ def forget_after(path, seconds):
 
 def paced(data, rounds, nat_minutes):
     """The bytes of each round after the first, and what those rounds carried."""
-    settings = "--every", f"{EVERY}s", "--min-devices", 3
-    with deployment(data, FAST, *settings) as (fleet, server, device, path):
+    settings = "--every", f"{EVERY}s", "--min-devices", 3, "--set", "steps=4"
+    with deployment(FAST, "--data", data, *settings) as (fleet, server, device, path):
         # One device alone would not fill the downlink's budget.
         for index, namespace in enumerate((device, server, server)):
             fleet.device(index, 10, "--data", data, namespace=namespace)
@@ -77,7 +79,7 @@ def paced(data, rounds, nat_minutes):
 
 def waiting(data):
     """A first join, a device's restart and an idle hour, while the server waits for a second."""
-    with deployment(data, FAST, "--min-devices", "2") as (fleet, _, device, _):
+    with deployment(FAST, "--data", data, "--min-devices", "2") as (fleet, _, device, _):
         joins = []
         for starts in (1, 2):
             before = device.ip_bytes()
@@ -98,17 +100,12 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=16)
     arguments = parser.parse_args()
-    paths = {
-        "keeps idle connections": None,
-        "forgets after 6 minutes": 6,
-        "forgets after 3 minutes": 3,
-    }
     print(f"This takes about {arguments.rounds * EVERY // 60 + 2} minutes.", flush=True)
     with ThreadPoolExecutor() as pool:
         idle = pool.submit(waiting, arguments.data)
         runs = {
             label: pool.submit(paced, arguments.data, arguments.rounds, minutes)
-            for label, minutes in paths.items()
+            for label, minutes in PATHS.items()
         }
         first, restart, hour = idle.result()
         print(f"first join {first:,.0f} B; restart {restart:,.0f} B; idle hour {hour:,.0f} B")

@@ -12,6 +12,7 @@ from rigs.link_rig import eventually
 
 SERVER_ADDRESS = "10.77.0.1"
 DEVICE_ADDRESS = "10.77.0.2"
+SERVER_IPV6, DEVICE_IPV6 = "fd77::1", "fd77::2"
 ETHERNET_HEADER = 14
 _CLONE_NEWNET = 0x40000000
 
@@ -77,16 +78,19 @@ def _setns(descriptor):
         raise OSError(ctypes.get_errno(), "setns")
 
 
-def address_ends(server, device):
+def address_ends(server, device, ipv6=False):
     """Give each namespace's `wan` an address, and spare it ARP, which no carrier would bill."""
     ends = [
-        (server, SERVER_ADDRESS, "02:00:00:00:00:01"),
-        (device, DEVICE_ADDRESS, "02:00:00:00:00:02"),
+        (server, SERVER_IPV6 if ipv6 else SERVER_ADDRESS, "02:00:00:00:00:01"),
+        (device, DEVICE_IPV6 if ipv6 else DEVICE_ADDRESS, "02:00:00:00:00:02"),
     ]
     for (end, address, mac), (_, peer, peer_mac) in (ends, ends[::-1]):
+        if ipv6:  # With no link-local address, and so no search for routers.
+            end.ip("link set wan addrgenmode none")
+            end.run("sysctl", "-qw", "net.ipv6.conf.wan.disable_ipv6=0")
         # One segment a packet, so that every header is counted.
         end.ip(f"link set wan address {mac} gso_max_segs 1 up")
-        end.ip(f"address add {address}/24 dev wan")
+        end.ip(f"address add {address}/{'64 nodad' if ipv6 else 24} dev wan")
         end.ip(f"neighbour add {peer} lladdr {peer_mac} dev wan")
 
 
@@ -100,7 +104,7 @@ def cable():
 
 
 @contextmanager
-def long_haul(folder, round_trip_ms, loss_percent=0):
+def long_haul(folder, round_trip_ms, loss_percent=0, ipv6=False):
     """The same through a third namespace that delays and loses packets; it is yielded last.
 
     Needs nftables, vde-switch and vde-wirefilter, which work on kernels that have no netem.
@@ -117,7 +121,7 @@ def long_haul(folder, round_trip_ms, loss_percent=0):
             for port in (f"end_{side}", f"tap_{side}"):
                 path.ip(f"link set {port} master bridge_{side} up")
             path.ip(f"link set bridge_{side} up")
-        address_ends(server, device)
+        address_ends(server, device, ipv6)
         hub = folder / "hub"
         stack.enter_context(
             path.process("vde_switch", "--hub", "--tap", "tap_a", "--sock", hub, **quiet)
