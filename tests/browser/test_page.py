@@ -196,3 +196,22 @@ def test_a_confusion_matrix_and_figures_by_class(browser, tmp_path):
     expect(page.locator("#tables")).to_contain_text("16 most confused of 40 classes")
     expect(page.locator("#tables")).to_contain_text("Only 2 of 3 devices")
     check_and_picture(page, "tables")
+
+
+def test_a_plan_and_curves_against_days_and_carrier_bytes(browser, tmp_path):
+    lines = [
+        record(k, planned_seconds=3000 * k, every=3000, carrier_bytes=5000 * k)
+        | {"metrics": {"accuracy": 1 - 0.9**k}}
+        for k in range(1, 101)
+    ]
+    fleet = [device(1, plan_bytes=500_000), device(2, plan_bytes=4_000_000), device(3)]
+    run = write_run(tmp_path, lines, fleet, {"plan": "5MB", "every": "50m"}, state="stopped")
+    page = open_page(browser, write_comparison([run]).as_uri())
+    expect(page.locator("#headlines .card").last).to_contain_text("4 MB of 5 MB")
+    expect(page.locator("#devices td[data-label=Plan]")).to_have_text(
+        ["500 kB (10%)", "4 MB (80%)", "–"]
+    )
+    expect(page.locator(".plot").first).to_contain_text("3 d")
+    check_and_picture(page, "plan")
+    page.get_by_role("button", name="Carrier").click()
+    expect(page.locator(".plot").first).to_contain_text("400 kB")

@@ -1,6 +1,9 @@
 import json
 import re
 
+import pytest
+
+from flare_common.errors import FlareError
 from flare_lab import simulate
 from flare_server.status.reading import RunReader
 from rigs.deployment import TINY_TASK
@@ -30,3 +33,10 @@ def test_a_plan_repeats_across_a_resume_and_reaches_the_report(tmp_path):
     (curve,) = (curve for curve in view["curves"] if curve["name"] == "accuracy")
     assert curve["points"][-1][4:] == [last["planned_seconds"], last["carrier_bytes"]]
     assert (view["plan"]["most_used"], view["plan"]["estimated"]) == (last["carrier_bytes"], True)
+
+
+def test_a_plan_must_hold_the_weights_that_devices_cannot_build(tmp_path):
+    wide = {"options": {"width": 4000}, "plan": "300kB"}
+    seeded = run(tmp_path / "seeded", 1, **wide)
+    with pytest.raises(FlareError, match=r"too small: .* 4\d\d kB to join \+ 4 rounds"):
+        run(tmp_path / "given", 1, init=seeded.folder / "model.safetensors", **wide)

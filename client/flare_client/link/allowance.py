@@ -87,7 +87,11 @@ class Allowance:
     @property
     def seconds_between_checks(self) -> float:
         """While the plan is used up, the reserve pays for one greeting in so long."""
-        return DAY * max(1, MONTH_DAYS * JOIN / self.reserve) if self.reserve else math.inf
+        if not self.reserve or (self._own_limit or math.inf) < self.spent + 4 * JOIN:
+            return math.inf
+        if self.spent > self.plan:  # It was lowered, perhaps by a slip, and is past keeping.
+            return DAY
+        return DAY * max(1, MONTH_DAYS * JOIN / self.reserve)
 
     @property
     def daily(self) -> float:

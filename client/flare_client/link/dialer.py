@@ -194,7 +194,8 @@ class Dialer:
             self._allowance.spend(size)
         except FlareError as error:
             self._unsaved = error
-        if self._unsaved or self._allowance.room <= self._allowance.reserve * (not self._checking):
+        over = self._cost > 2 * carrier.JOIN if self._checking else self._allowance.exhausted
+        if self._unsaved or over:
             self._stream.close()
 
     async def _back_off(self, error: Lost) -> None:
@@ -230,7 +231,7 @@ class Dialer:
         )
         check_at = now() + allowance.seconds_between_checks * self._timing.day / carrier.DAY
         while not allowance.worth_resuming:
-            if now() >= check_at and allowance.room > 0:
+            if now() >= check_at:
                 self._checking = True
                 return
             allowance.tick()

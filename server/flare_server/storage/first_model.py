@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from flare_common.errors import DamagedFileError, FlareError
 from flare_common.model.layout import Role
+from flare_common.model.replica import Replica
 from flare_common.model.rounding import Grids, round_to
 from flare_common.model.structure import personal_tensors
 from flare_common.model.weights import Weights
@@ -47,6 +48,16 @@ def rounded(weights: Weights, grids: Grids) -> Weights:
     round_to(grids, weights.flat, weights.layout)
     weights.load_flat()
     return weights
+
+
+def bytes_to_download(weights: Weights, grids: Grids, task: Task, site: Site, seed: int) -> int:
+    """What of the first model a device cannot build for itself, as a second try here shows."""
+    built = rounded(first_weights(task, site, seed, None), grids)
+    wanted, had = (Replica(each, each.flat.float()).digests for each in (weights, built))
+    layout = weights.layout
+    gridded = {layout.trained[at].name for at in grids}  # These travel at a byte a weight.
+    blocks = (block for block, same in zip(layout.blocks, wanted == had, strict=True) if not same)
+    return sum((stop - start) // (4 if spec.name in gridded else 1) for spec, start, stop in blocks)
 
 
 def load_init(model: nn.Module, path: Path, personal: Sequence[str] = ()) -> set[str]:

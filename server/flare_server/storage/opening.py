@@ -26,7 +26,7 @@ from flare_server.planning.choice import Choice, Needs, choose
 from flare_server.storage.base_model import Base
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.facts import Facts
-from flare_server.storage.first_model import first_weights, redraw, rounded
+from flare_server.storage.first_model import bytes_to_download, first_weights, redraw, rounded
 from flare_server.storage.journal import Journal, journal_path
 from flare_server.storage.kept_models import KeptModels
 from flare_server.storage.metrics_file import MetricsFile
@@ -73,7 +73,7 @@ def open_run(
         weights, grids = _first_model(task, site, settings, kept.base, resumed=bool(done))
         layout = weights.layout
         if not done:
-            facts.schedule.first_download = _first_download(task, layout, grids, settings)
+            facts.schedule.first_download = _first_download(task, site, weights, grids, settings)
         elif Settings.model_validate(facts.settings).plan != settings.plan:
             facts.schedule.first_download = 0
         needs = Needs(facts.schedule.first_download, task.validation_data is not None)
@@ -133,12 +133,16 @@ def _first_model(
     return rounded(weights, grids), grids
 
 
-def _first_download(task: Task, layout: Layout, grids: Grids, settings: Settings) -> int:
+def _first_download(
+    task: Task, site: Site, weights: Weights, grids: Grids, settings: Settings
+) -> int:
+    if not settings.plan:
+        return 0
+    layout = weights.layout
     # The settings are still to be chosen, so the defaults stand in for them.
     brief = write_brief(b"", task, Settings(), layout, np.zeros(len(layout.blocks), "<u8"), grids)
     pack = len(task.pack.data) if task.pack else 0
-    weights = 4 * layout.size if settings.init else 0
-    return brief.ByteSize() + pack + weights
+    return brief.ByteSize() + pack + bytes_to_download(weights, grids, task, site, settings.seed)
 
 
 def _schedule(facts: Facts, choice: Choice, paced: bool, begun: bool) -> None:

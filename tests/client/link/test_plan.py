@@ -54,6 +54,14 @@ def test_the_plan_outlasts_a_restart_and_the_owners_limit_wins_if_lower(tmp_path
     assert not Allowance(tmp_path, None).limit
 
 
+def test_a_plan_lowered_below_what_is_spent_does_not_lock_the_device_out(tmp_path):
+    allowance = Allowance(tmp_path, None)
+    allowance.follow(PLAN, 1_000_000)
+    allowance.follow(50_000, 0)
+    assert (allowance.exhausted, allowance.seconds_between_checks) == (True, DAY)
+    assert Allowance(tmp_path, 1_000_000).seconds_between_checks == float("inf")
+
+
 def test_a_count_in_the_first_format_is_kept(tmp_path):
     (tmp_path / FILE).write_text(json.dumps({"format": 1, "age": 9, "wall": 0, "days": {"0": 77}}))
     assert Allowance(tmp_path, PLAN).spent == 77

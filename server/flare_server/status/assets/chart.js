@@ -6,7 +6,7 @@ const AXES = [
   { label: "Rounds", column: 0, title: "Round" },
   { label: "Time", column: 1, title: "Running time", units: TIMES },
   { label: "Bytes", column: 2, title: "Payload, up and down, all devices", units: SIZES },
-  { label: "Days", column: 4, title: "Days at the planned pace", units: [["days", 86400]], paced: true },
+  { label: "Days", column: 4, title: "Days at the planned pace", units: [["d", 86400]], paced: true },
   { label: "Carrier", column: 5, title: "Carrier bytes of one device", units: SIZES, paced: true },
 ];
 const COLOURS = 8;
