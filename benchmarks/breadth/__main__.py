@@ -22,14 +22,14 @@ import numpy as np
 import torch
 
 from benchmarks.ablation import PARTS, without
-from benchmarks.breadth import data, design_jobs, later_jobs
+from benchmarks.breadth import check_jobs, data, design_jobs, later_jobs
 from flare_common.errors import FlareError
 from flare_common.settings import Settings
 from flare_lab.paper.results import markdown
 from flare_lab.simulation import simulate
 from flare_server.storage.metrics_file import MetricsFile
 
-JOBS = design_jobs.JOBS | later_jobs.JOBS
+JOBS = design_jobs.JOBS | check_jobs.JOBS | later_jobs.JOBS
 EVALUATIONS = 20
 BAD = 1.5
 """An evaluation is bad at this many times FedAvg's median error in the second half of its runs."""
@@ -40,6 +40,7 @@ class Bench:
     data: Path
     folder: Path
     seeds: list[int]
+    parts: list[str]
 
     def runs(self, name, job=None, **settings):
         """For each seed a row of errors, and the bytes of a device's mean update."""
@@ -106,7 +107,7 @@ def scales(bench, names):
 
 def parts(bench, names):
     """Each job's error over that of the whole algorithm."""
-    for part in PARTS:
+    for part in bench.parts:
         ratios = {
             name: bench.last(name, algorithm=without(part)) / bench.last(name) for name in names
         }
@@ -130,11 +131,14 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("runs/breadth"))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     asked = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     asked.folder.mkdir(parents=True, exist_ok=True)
-    rows = tables[asked.table](Bench(asked.data, asked.folder, asked.seeds), asked.jobs)
+    rows = tables[asked.table](
+        Bench(asked.data, asked.folder, asked.seeds, asked.parts), asked.jobs
+    )
     print(markdown([*rows]))
 
 
