@@ -12,10 +12,11 @@ PARTS = {
     "warm-adam": guides.WarmAdam,
     "ranking": guides.NoteSquares,
     "spreading": {"quiet": 1e6},
-    "damping": {"most_halvings": 0},
     "decay": {"device_decay": 1, "server_decay": 1},
     "lone-gain": {"lone_gain": 1},
-    "stretch": guides.Slope,
+    "stretch": {"first_stretch": 1, "most_stretch": 1},
+    "slope": guides.Slope,
+    "settling": {"faded": 0},
 }
 
 

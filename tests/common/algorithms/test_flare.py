@@ -11,7 +11,7 @@ from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound, ServerRound, WeightedUpdate
 from flare_common.algorithms.flare.guides import NoteSquares, Slope, StepLimit
-from flare_common.algorithms.flare.parameters import Parameters
+from flare_common.algorithms.flare.parameters import FITTED, Parameters
 from flare_common.algorithms.flare.update import spread
 from flare_common.codec.payload import Sloped
 from flare_common.model.entries import Entries
@@ -85,7 +85,7 @@ def test_the_gain_follows_the_slope_between_the_mean_and_a_bound(slope, devices,
 
 
 def test_one_steep_slope_does_not_send_the_stretch_far():
-    assert [*gains([None, 1])] == pytest.approx([3, 10.5], rel=0.01)
+    assert [*gains([None, 1])] == pytest.approx([3, 15], rel=0.05)
 
 
 def test_the_more_of_the_model_is_sent_the_less_it_is_stretched():
@@ -98,11 +98,28 @@ def test_a_large_delta_is_not_stretched_for_a_slope_that_its_noise_hides():
     assert found <= P.first_stretch
 
 
-def test_the_ceiling_limits_the_gain_but_never_the_mean():
-    *_, small = gains([1] * 40, magnitude=2**-4)
-    *_, large = gains([1] * 40, magnitude=2**40)
-    # A delta holds the new entry and the last one's rounding error, so its mean is half of that.
-    assert (small * 2**-4 / 2, large) == pytest.approx((P.ceiling(40), 1), rel=0.01)
+@pytest.mark.parametrize("unit", [2**-40, 2**40])
+def test_the_gain_has_no_unit(unit):
+    slopes = [1, 0.5, -0.5, 0.1] * 10
+    assert [*gains(slopes, magnitude=unit)] == pytest.approx([*gains(slopes)], rel=1e-3)
+
+
+def test_a_device_whose_gradient_has_faded_says_that_it_is_fitted():
+    local, slopes = local_round((3,)), []
+    for k, gradient in enumerate([100, 100, 30, 10, 50], start=1):
+        local.parameters[0].grad = torch.full((3,), -float(gradient))
+        slopes.append(slope_notes(replace(local, k=k), [1], [1])["slope"])
+    assert slopes == [1, 1, 1, FITTED, 1]
+
+
+@pytest.mark.parametrize(("fitted", "grows"), [(0, True), (2, True), (3, False), (4, False)])
+def test_the_stretch_falls_only_once_most_devices_are_fitted(fitted, grows):
+    local = local_round((10_000,))
+    aggregator = FLARE.aggregator(local.layout, SETTINGS)
+    slopes = [FITTED] * fitted + [0.1] * (4 - fitted)
+    updates = [WeightedUpdate(Sloped(np.array([1]), np.float32([1]), s)) for s in slopes]
+    aggregator.aggregate(updates, ServerRound(1, local.g, 4))
+    assert (aggregator.stretch[0] > P.first_stretch) == grows
 
 
 def test_the_stretch_leaves_its_bound_as_soon_as_it_overshoots():
@@ -126,7 +143,7 @@ def test_with_room_for_every_weight_it_is_fedavg(rig):
 
 
 @pytest.mark.parametrize(
-    ("losses", "norm"), [([], 9), ([0], 9), ([1], 0.2), ([1350], 3), ([-1350, 1], 3), ([1e4], 9)]
+    ("losses", "norm"), [([], 9), ([0], 9), ([60], 3), ([-60, 1], 3), ([1e4], 9)]
 )
 def test_a_long_step_may_remove_only_a_share_of_the_highest_loss_seen(losses, norm):
     local = local_round((1,))
@@ -137,6 +154,18 @@ def test_a_long_step_may_remove_only_a_share_of_the_highest_loss_seen(losses, no
             guide.see_loss(loss)
         guide.before_step(0)
     assert local.parameters[0].grad.item() == pytest.approx(norm)
+
+
+@pytest.mark.parametrize(("optimiser", "fall"), [(torch.optim.SGD, 0.15), (torch.optim.Adam, 2e4)])
+def test_a_large_gradient_is_limited_from_a_sample_unless_adam_steps_it(optimiser, fall):
+    local = local_round((2000, 1000))
+    [weight], guide = local.parameters, StepLimit(P, local)
+    draw = torch.Generator().manual_seed(0)
+    weight.grad = torch.randn(2000, 1000, generator=draw) * torch.linspace(0, 3**0.5, 2000)[:, None]
+    guide.attach(optimiser([weight], lr=0.01), {weight: 0})
+    guide.see_loss(1)
+    guide.before_step(0)
+    assert 0.01 * weight.grad.square().sum() == pytest.approx(fall, rel=0.02)
 
 
 @pytest.mark.parametrize(

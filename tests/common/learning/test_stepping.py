@@ -11,6 +11,7 @@ from torchvision.models.detection.fcos import FCOSHead
 
 from flare_common import codec
 from flare_common.algorithms import BUILT_IN
+from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.codec.payload import Sloped
 from flare_common.errors import FlareError
 from rigs import tiny_task
@@ -56,7 +57,7 @@ def test_with_two_optimisers_the_pull_is_applied_once(train_step, tmp_path):
         run = rig.serve(lr=1e-30).until(1).devices[0].run
         run.residual.values.fill_(1)
         run.next_update(run.compressor)
-    assert run.residual.values.max() == pytest.approx(0.995, abs=1e-5)
+    assert run.residual.values.max() == pytest.approx(Parameters().device_decay, abs=1e-5)
 
 
 def noisy_step(model, batch, optimizers):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from flare_common import codec
 from flare_common.algorithms.base import Aggregator, ServerRound, WeightedUpdate
 from flare_common.algorithms.baselines import sum_sparse, total_weight
-from flare_common.algorithms.flare.parameters import Parameters
+from flare_common.algorithms.flare.parameters import FITTED, Parameters
 from flare_common.codec.payload import Sloped
-from flare_common.model.entries import Indices, Values
+from flare_common.model.entries import Indices
 from flare_common.model.layout import Layout
 from flare_common.model.selection import GROUP, group_count, largest, members
 from flare_common.settings import TrainingSettings
@@ -27,9 +27,8 @@ class CappedDelta(Aggregator):
     """Adds the updates to the server's own residual, and sends what fits the downlink.
 
     Few coordinates move in a round, so those that do may go further than the mean takes them: by
-    `min(5, n/c)` where c of n devices name one, times a stretch that the devices' slopes must earn,
-    and less where a coordinate swings back. That gain is never below 1, and is 1 once updates
-    hold every weight, which is FedAvg.
+    `min(5, n/c)` where c of n devices name one, times a stretch that the devices' slopes must earn.
+    That gain is never below 1, and is 1 once updates hold every weight, which is FedAvg.
     """
 
     def __init__(self, p: Parameters, layout: Layout, settings: TrainingSettings) -> None:
@@ -38,13 +37,8 @@ class CappedDelta(Aggregator):
         self.residual = np.zeros(layout.size, dtype=np.float32)
         """Held over the stretch and the decay, so that a change in either touches one number."""
         self.maxima = np.zeros(group_count(layout.size), dtype=np.float32)
-        self.swings = np.zeros(layout.size, dtype=np.int8)
-        """The sign of each coordinate's last move, times one more than its halvings."""
         self.stretch = np.array([p.first_stretch])
-        self.unstretched = np.zeros(1)
-        """The last delta's mean magnitude, over its stretch."""
-        names = "residual", "maxima", "swings", "stretch", "unstretched"
-        self.state = {name: getattr(self, name) for name in names}
+        self.state = {"residual": self.residual, "maxima": self.maxima, "stretch": self.stretch}
 
     def aggregate(self, updates: Sequence[WeightedUpdate], server: ServerRound) -> bytes:
         size, budget = self.layout.size, self.settings.downlink
@@ -54,31 +48,25 @@ class CappedDelta(Aggregator):
         scale = stretch * self._decay(server.k)
         sums, total = sum_sparse(updates), total_weight(updates)
         lone = np.minimum(self.p.lone_gain, total / sums.senders)
-        gain = np.maximum(1, stretch * lone * 0.5 ** self._halvings(sums.indices))
+        gain = np.maximum(1, stretch * lone)
         self._add(sums.indices, sums.values / total * gain / scale)
 
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
         delta, sent = codec.encode_within(indices, values * np.float32(scale), size, budget)
         assert sent.indices is not None
         self._add(sent.indices, -sent.values / scale)
-        self._note_swings(sent.indices, np.sign(sent.values))
-        self.unstretched[0] = np.abs(sent.values).sum(dtype=float) / max(len(sent), 1) / stretch
         return delta
 
     def _earned_stretch(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
         """Longer if the devices find that the last delta fell short, and shorter if not."""
         p, stretch = self.p, float(self.stretch[0])
-        slopes = [(u.entries.slope, u.weight) for u in updates if isinstance(u.entries, Sloped)]
-        if slopes:
-            values, weights = zip(*slopes, strict=True)
+        if (slope := _fleet_slope(updates)) is not None:
             # The stretch that is best for one round is too short for a run.
             over = p.fleet_overshoot / math.sqrt(len(updates)), p.entry_overshoot / math.sqrt(count)
-            error = np.average(values, weights=weights) + min(over)
             response = max(p.least_response, p.first_response / math.sqrt(round))
-            stretch *= min(math.exp(response * error), p.fastest_growth)
+            # A steep slope does not say how far short the delta fell, so asinh tempers it.
+            stretch *= math.exp(math.asinh(response * (slope + min(over))))
         sparsity = self.layout.size / max(1, median(len(update.entries) for update in updates))
-        if magnitude := float(self.unstretched[0]):
-            stretch = min(stretch, p.ceiling(round) / magnitude)
         most = min(p.most_stretch, max(1, sparsity * p.unstretched_share))
         return float(np.clip(stretch, 1 / p.lone_gain, most))
 
@@ -88,18 +76,17 @@ class CappedDelta(Aggregator):
                 values *= self.p.server_decay**RESCALE_EVERY
         return self.p.server_decay**since
 
-    def _halvings(self, indices: Indices) -> NDArray[np.int8]:
-        halvings: NDArray[np.int8] = np.maximum(np.abs(self.swings[indices]) - 1, 0)
-        return halvings
-
-    def _note_swings(self, indices: Indices, signs: Values) -> None:
-        """Halve the gain where a move turns, and double it where it goes on."""
-        agreement = np.sign(self.swings[indices]) * signs
-        halvings = np.clip(self._halvings(indices) - agreement, 0, self.p.most_halvings)
-        self.swings[indices] = signs * (halvings + 1)
-
     def _add(self, indices: Indices, values: NDArray[np.floating]) -> None:
         self.residual[indices] = np.clip(self.residual[indices] + values, -LARGEST, LARGEST)
         groups = np.unique(indices // GROUP)
         rows = torch.from_numpy(members(torch.from_numpy(self.residual), groups))
         self.maxima[groups] = rows.abs_().amax(1).numpy()
+
+
+def _fleet_slope(updates: Sequence[WeightedUpdate]) -> float | None:
+    """The mean over the devices that are still learning, unless most are not."""
+    slopes = [(u.entries.slope, u.weight) for u in updates if isinstance(u.entries, Sloped)]
+    learning = [(slope, weight) for slope, weight in slopes if slope != FITTED]
+    if 2 * len(learning) < len(slopes):
+        return FITTED
+    return fmean(*zip(*learning, strict=True)) if learning else None

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flare_common.algorithms.base import Guide, LocalRound, Notes, stored_values
-from flare_common.algorithms.flare.parameters import Parameters
-from flare_common.model.torch_internals import SECOND_MOMENTS, adam_state
+from flare_common.algorithms.flare.parameters import FITTED, Parameters
+from flare_common.model.torch_internals import SECOND_MOMENTS, PlainSGD, adam_state
+
+RUNS, RUN = 4093, 128
 
 
 class FlareGuide(Guide):
@@ -52,44 +54,48 @@ class Pull(FlareGuide):
 
 
 class StepLimit(FlareGuide):
-    """Bounds rate times gradient, unless the step is gentle for the size of the loss.
+    """Shortens SGD's gradient until `rate · ‖∇‖²` is at most a share of the highest loss seen.
 
-    To first order a step lowers the loss by `rate · ‖∇‖²`. Where that is a small share of the
-    highest loss seen, the step is long only because of its unit, as in a regression on prices.
+    That is the fall in loss that the step sets out to make, so the limit has no unit. An adaptive
+    optimiser bounds its own steps.
     """
 
-    gentle = 0.0
+    allowed = 0.0
 
-    def __init__(self, p: Parameters, local: LocalRound) -> None:
-        super().__init__(p, local)
-        self.groups: dict[int, dict[str, float]] = {}
+    def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
+        if isinstance(optimizer, torch.optim.SGD | PlainSGD):
+            super().attach(optimizer, tensors)
 
     def see_loss(self, loss: float) -> None:
         memory = self.local.memory
         peak = max(abs(loss), float(memory.get("peak_loss", 0)))
         memory["peak_loss"] = torch.tensor([peak], dtype=torch.float64)
-        self.gentle = self.p.gentle_fall * peak
-
-    def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
-        for group in optimizer.param_groups:
-            self.groups |= {tensors[p]: group for p in group["params"] if p in tensors}
+        self.allowed = self.p.steepest_fall * peak
 
     def before_step(self, step: int) -> None:
-        local = self.local
-        gradients = {at: p.grad for at, p in enumerate(local.parameters) if p.grad is not None}
-        if not (gradients and self.gentle):
+        stepped = [
+            (parameter.grad, float(group["lr"]))
+            for optimizer, tensors in self.optimizers.items()
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+            if parameter in tensors and parameter.grad is not None
+        ]
+        if not (stepped and self.allowed):
             return
-        flat = (stored_values(gradient).reshape(-1) for gradient in gradients.values())
-        squares = np.zeros(len(local.parameters))
-        squares[[*gradients]] = torch.stack([values.dot(values) for values in flat]).tolist()
-        rates = {at: float(group.get("lr") or 0) for at, group in self.groups.items()}
-        fall = sum(squares[at] * rate for at, rate in rates.items())
-        length = math.sqrt(sum(squares[at] * rate**2 for at, rate in rates.items()))
-        # If the length is not finite, the weights are about to show it.
-        if self.p.longest_step < length < math.inf and self.gentle < fall:
-            share = max(self.p.longest_step / length, self.gentle / fall)
-            for gradient in gradients.values():
-                gradient.mul_(share)
+        fall = float(sum(rate * _squared_norm(gradient) for gradient, rate in stepped))
+        # If it is not finite, the weights are about to show it.
+        if self.allowed < fall < math.inf:
+            for gradient, _ in stepped:
+                gradient.mul_(math.sqrt(self.allowed / fall))
+
+
+def _squared_norm(gradient: Tensor) -> Tensor:
+    """A long gradient's is estimated from evenly spaced runs, to spare a pass over memory."""
+    values = stored_values(gradient).reshape(-1)
+    if (spacing := len(values) // RUNS) < 2 * RUN:
+        return values.dot(values)
+    sample = values.unfold(0, RUN, spacing).reshape(-1)
+    return sample.dot(sample) * (len(values) / len(sample))
 
 
 class WarmAdam(FlareGuide):
@@ -150,7 +156,8 @@ class Slope(FlareGuide):
     """Measures whether the last delta fell short or went too far, for the server's stretch.
 
     Over the coordinates that it moved, this is the gradient's sum against the move over the sum of
-    the gradient's magnitudes.
+    the gradient's magnitudes. Once the data is fitted that stays positive, since more confidence
+    always lowers the training loss. So a gradient that has faded reports `FITTED` instead.
     """
 
     tells_of_gradients = True
@@ -172,4 +179,10 @@ class Slope(FlareGuide):
             self.total += float(along.abs().sum())
 
     def finish(self) -> Notes:
-        return {"slope": self.fall / self.total} if 0 < self.total < math.inf else {}
+        if not 0 < self.total < math.inf:
+            return {}
+        local = self.local
+        usual = float(local.memory.get("usual_gradient", self.total))
+        usual += (self.total - usual) * min(1, local.rounds_since / local.k)
+        local.memory["usual_gradient"] = torch.tensor([usual], dtype=torch.float64)
+        return {"slope": FITTED if self.total < self.p.faded * usual else self.fall / self.total}

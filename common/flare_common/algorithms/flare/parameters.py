@@ -2,31 +2,26 @@
 
 from dataclasses import dataclass
 
+FITTED = -1.0
+"""The slope of a device that has nothing left to learn."""
+
 
 @dataclass(frozen=True)
 class Parameters:
-    """One set serves every model. k is the round."""
+    """One set serves every model, and none has a unit. k is the round."""
 
-    pull: float = 0.2  # The share of the residual that the first step adds to the weights.
-    device_decay: float = 0.995  # The share of a device's residual that outlasts a round.
-    server_decay: float = 0.98  # The same, of the server's.
-    longest_step: float = 0.2  # The limit on the norm of rate times gradient,
-    gentle_fall: float = 0.02  # unless it sets out to remove less than this share of the peak loss.
+    pull: float = 0.4  # The share of the residual that the first step adds to the weights.
+    device_decay: float = 0.99  # The share of a device's residual that outlasts a round.
+    server_decay: float = 0.98  # The same, of the server's, whose checkpoints are scaled by it.
+    steepest_fall: float = 0.15  # The share of the peak loss that a step may set out to remove.
     quiet: float = 0.3  # In an update, a quiet group of weights counts at most 1 over this.
     norm_limit: float = 5.0  # As `Algorithm.norm_limit`.
     lone_gain: float = 5.0  # The most that the mean is raised where few devices name an entry.
-    most_halvings: int = 4  # Of the gain, at a coordinate that keeps turning back.
     first_stretch: float = 3.0  # The stretch multiplies the gain at every coordinate.
     most_stretch: float = 16.0  # On a plateau the slope never turns, and more can saturate a model.
     unstretched_share: float = 0.01  # The stretch is at most 1 where updates hold this share.
-    fastest_growth: float = 3.5  # In a round: a slope does not say how short the delta fell.
+    faded: float = 0.2  # A gradient under this share of its mean so far shows fitted data.
     first_response: float = 3.0  # The stretch's log moves by the slope times this over √k,
     least_response: float = 0.3  # or times this if that is more.
     fleet_overshoot: float = 0.2  # The slope is held this over √updates below zero, being noisy,
     entry_overshoot: float = 1.75  # or this over √candidates if less, since each adds noise.
-    least_ceiling: float = 0.02  # No stretch takes a delta's mean magnitude past this in the end,
-    rough_ceiling: float = 0.3  # with this added while the model is rough,
-    rough_rounds: int = 50  # of which half is left after this many rounds.
-
-    def ceiling(self, k: int) -> float:
-        return self.least_ceiling + self.rough_ceiling / (1 + k / self.rough_rounds)
