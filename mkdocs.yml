@@ -42,6 +42,7 @@ nav:
       - guides/data-plan.md
       - guides/traffic.md
       - guides/security.md
+      - guides/privacy.md
       - guides/exporting.md
       - guides/flower.md
   - Reference:
@@ -51,6 +52,7 @@ nav:
       - reference/rounds.md
       - reference/run-folder.md
       - reference/status.md
+      - reference/privacy.md
       - reference/algorithms.md
       - reference/built-in-tasks.md
       - reference/link.md
@@ -66,6 +68,7 @@ nav:
       - measurements/scale.md
       - measurements/faults.md
       - measurements/suspects.md
+      - measurements/privacy.md
       - measurements/comparison.md
       - measurements/paper.md
   - glossary.md

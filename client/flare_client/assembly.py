@@ -11,6 +11,7 @@ import torch
 
 from flare_client.link.responder import Responder
 from flare_client.options import Options
+from flare_client.privacy.protecting import Protection
 from flare_client.rounds.device import Device
 from flare_client.rounds.probation import Probation
 from flare_client.rounds.progress import RoundProgress
@@ -64,6 +65,7 @@ def assemble_device(
         on_reply=RoundProgress(),
         stay=options.stay,
         probation=Probation() if unpacked else None,
+        protection=Protection(options.max_epsilon),
     )
     return device, host.beside(device) if host else device
 

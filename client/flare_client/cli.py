@@ -58,6 +58,10 @@ def join(
     only_if: Annotated[
         str | None, Option(metavar="COMMAND", help="Train only while this command exits 0.")
     ] = None,
+    max_epsilon: Annotated[
+        float | None,
+        Option(metavar="E", help="Train only with differential privacy, up to this ε in all runs."),
+    ] = None,
     config: Annotated[Path | None, Option(help="A TOML file of these options.")] = None,
 ) -> None:
     """Train on this device's data for a flare-server."""

@@ -47,6 +47,7 @@ class Options(Frozen):
     save_every: Duration = 600.0
     allowance: Size | None = None
     only_if: str | None = None
+    max_epsilon: float | None = Field(None, gt=0)
 
     @property
     def device_name(self) -> str:

@@ -1,9 +1,9 @@
 """The settings of a run."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from flare_common.console.config import Frozen
 from flare_common.console.units import Duration, Size
@@ -14,6 +14,7 @@ PAPER_BYTES_PER_ENTRY = 8
 MIN_DEFAULT_UPLINK = 128
 MIN_BUDGET = 16
 USUAL_STEPS = 4
+USUAL_DELTA = 1e-5
 
 
 def _usable_budget(size: int) -> int:
@@ -35,6 +36,9 @@ def _a_figures_name(best: str) -> str:
 
 
 Budget = Annotated[Size, AfterValidator(_usable_budget)]
+PrivacyUnit = Annotated[
+    Literal["example", "device"], BeforeValidator(lambda unit: str(unit).strip().lower())
+]
 
 
 class TrainingSettings(Frozen):
@@ -55,9 +59,18 @@ class TrainingSettings(Frozen):
     tau_decay: float = Field(1.01, ge=1)
     pull_steps: int = Field(1, ge=0)
     mu: float = Field(0.01, ge=0)
+    epsilon: float | None = Field(None, ge=0.05, le=1000)
+    delta: float = Field(USUAL_DELTA, ge=1e-15, le=0.1)
+    privacy_unit: PrivacyUnit = "example"
+    privacy_clip: float | None = Field(None, ge=1e-12, le=1e12)
+    privacy_batch: int | None = Field(None, ge=1)
     task: dict[str, JsonValue] = Field(default_factory=dict)
     app: str = ""
     """A Flower app's configs, which `FlareStrategy` fills in."""
+
+    @property
+    def protects_examples(self) -> bool:
+        return self.epsilon is not None and self.privacy_unit == "example"
 
     def for_model(self, weights: int, tensors: int) -> Self:
         """Fill in the defaults that follow from the model's size."""
@@ -98,4 +111,5 @@ class Settings(TrainingSettings):
     patience: int | None = Field(None, ge=1)
 
 
-FIXED_FOR_A_RUN = ("algorithm", "seed", "init", "task")
+FIXED_FOR_A_RUN = ("algorithm", "seed", "init", "task", "delta", "privacy_unit")
+NEED_EPSILON = ("delta", "privacy_unit", "privacy_clip", "privacy_batch")

@@ -55,7 +55,11 @@ class Result:
         """A panel for the training loss, for each metric, and for each of `model`'s matrices."""
         curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
         for record in self.history:
-            figures = {"training loss": record["train_loss"]} | record.get("metrics", {})
+            # A private run has no training loss.
+            title, key = (
+                ("ε", "epsilon") if "epsilon" in record else ("training loss", "train_loss")
+            )
+            figures = {title: record[key]} | record.get("metrics", {})
             for name, value in figures.items():
                 lines = curves.setdefault(name.removeprefix(FROM_DEVICES), {})
                 lines.setdefault(name, []).append(

@@ -14,6 +14,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from flare_client.privacy.protecting import Protection
 from flare_client.rounds.device import Device, in_memory
 from flare_client.rounds.run_state import settings_in
 from flare_client.rounds.store import Store
@@ -120,6 +121,7 @@ def simulate(
                 objection=partial(absence, index) if presence < 1 else lambda round: "",
                 allocate=allocate,
                 save_every=math.inf,
+                protection=Protection(simulated=True),
             )
             for index, site in enumerate(sites)
         ]

@@ -62,6 +62,8 @@ def run_server(
     algorithm: flags.Algorithm = None,
     uplink: flags.Uplink = None,
     downlink: flags.Downlink = None,
+    epsilon: flags.Epsilon = None,
+    delta: flags.Delta = None,
     seed: flags.Seed = None,
     init: flags.Init = None,
     config: flags.Config = None,

@@ -28,6 +28,10 @@ Plan = Annotated[
     str | None,
     Option(metavar="SIZE", help="A device's traffic in 30 days, such as 5MB. The rest follows."),
 ]
+Epsilon = Annotated[
+    float | None, Option(metavar="E", help="Train with differential privacy, within this ε.")
+]
+Delta = Annotated[float | None, Option(metavar="D", help="That guarantee's δ. Default: 1e-5.")]
 Seed = Annotated[int | None, Option(help="Default: 0.")]
 Init = Annotated[Path | None, Option(metavar="FILE", help="Start from these weights.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]

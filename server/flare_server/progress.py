@@ -35,6 +35,8 @@ class Progress:
             f"{format_size(record['down_bytes'])} down",
             *(f"{name} {value:.4g}" for name, value in figures.items() if value is not None),
         ]
+        if "epsilon" in record:
+            parts.append(f"ε {record['epsilon']:.4g}")
         if (covered := record.get("coverage")) and covered["devices"] < covered["of"]:
             parts.append(f"scored on only {covered['devices']} of {covered['of']} devices")
         title = f"Round {round}/{self._rounds}" if self._rounds else f"Round {round}"

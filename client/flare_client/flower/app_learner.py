@@ -11,7 +11,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from torch import Tensor
 
-from flare_client.flower.node import answer_as_node
+from flare_client.flower.node import answer_as_node, protection_of
 from flare_client.flower.pull import guided
 from flare_client.training.learner import DivergedError, Learner, SittingOut, Trained
 from flare_common.algorithms.base import Guide
@@ -187,6 +187,8 @@ def flare_mod(message: Message, context: Context, call_next: Handler) -> Message
     """
     frame = frame_in(message)
     if frame is None:
+        if objection := protection_of(context).objection(None):
+            raise FlareError(f"This node sits out: {objection}.")
         return call_next(message, context)
     return answer_as_node(
         frame, message, context, lambda _, *run: AppLearner(call_next, context, *run)

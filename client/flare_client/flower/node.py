@@ -13,10 +13,13 @@ from pathlib import Path
 import platformdirs
 from flwr.app import ConfigRecord, Context, Message
 
+from flare_client.options import Options
+from flare_client.privacy.protecting import Protection
 from flare_client.rounds.device import Device
 from flare_client.rounds.store import Store
 from flare_client.training.learner import Learner
 from flare_common.console.command import log_to_terminal
+from flare_common.console.config import combine
 from flare_common.errors import FlareError
 from flare_common.flower.frames import RECORD, reply_to
 from flare_common.protocol.wire import round_pb2 as wire
@@ -33,6 +36,11 @@ def simulated() -> bool:
     """Whether this is a worker of Flower's simulation engine."""
     ray = sys.modules.get("ray")
     return ray is not None and bool(ray.is_initialized())
+
+
+def protection_of(context: Context) -> Protection:
+    given = {"max_epsilon": context.node_config.get("flare-max-epsilon")}
+    return Protection(combine(Options, given).max_epsilon)
 
 
 def answer_as_node(
@@ -60,6 +68,7 @@ def answer_as_node(
             identity=name if simulated() else _identity(folder, context),
             export=Path(str(config["flare-export"])) if "flare-export" in config else None,
             save_every=0,
+            protection=protection_of(context),
         )
         return reply_to(message, device.answer(frame).frame)
 

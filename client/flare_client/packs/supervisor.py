@@ -19,6 +19,7 @@ from flare_common.console.progress import Meter
 from flare_common.console.units import format_size
 from flare_common.errors import FlareError, TransientError, WrongServerError, printable
 from flare_common.packs.keys import fingerprint, read_public_key
+from flare_common.privacy.disclosure import privacy_unit, withhold
 from flare_common.protocol.greeting import brief_id, greeting_in, read_request
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.storage.files import replacing
@@ -58,6 +59,13 @@ class Supervisor:
             self._greeted_for = greeting.brief
 
     def answer(self, frame: bytes) -> Answer:
+        answer = self._answer(frame)
+        if not (privacy_unit(self._brief) or self._options.max_epsilon):
+            return answer
+        withhold(reply := wire.Reply.FromString(answer.frame))  # It may quote the task's errors.
+        return replace(answer, frame=reply.SerializeToString())
+
+    def _answer(self, frame: bytes) -> Answer:
         request = wire.Request()
         try:
             read_request(frame, request)

@@ -12,12 +12,14 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from flare_client.link.responder import Answer
+from flare_client.privacy.protecting import Protection
 from flare_client.rounds.probation import Probation
 from flare_client.rounds.progress import DownloadProgress
 from flare_client.rounds.run_state import RunState, settings_in
 from flare_client.rounds.store import Exporter, Store
 from flare_client.training.learner import DivergedError, Learner, SittingOut
 from flare_common.errors import FlareError, TransientError, UnfitError, WrongServerError, printable
+from flare_common.privacy.disclosure import privacy_unit, same_run, withhold
 from flare_common.protocol.brief import layout_in, next_ticket
 from flare_common.protocol.greeting import brief_id, read_request
 from flare_common.protocol.wire import round_pb2 as wire
@@ -56,6 +58,7 @@ class Device:
     stay: bool = False
     """Sit out a run that it cannot join, so as to be there for the next."""
     probation: Probation | None = None
+    protection: Protection = field(default_factory=Protection)
 
     def __post_init__(self) -> None:
         self._show_download = DownloadProgress()
@@ -66,6 +69,8 @@ class Device:
         self._exporter = Exporter(self.export, self.clock)
         self._refusals: dict[bytes, wire.Reply] = {}
         """For the last brief that it could not join, if any."""
+        self._unit: str | None = None
+        """What the last brief's run protects, if it is private."""
         self._trouble = ""
         self._last_excuse = ""
 
@@ -79,6 +84,8 @@ class Device:
         except (FlareError, DecodeError) as error:
             fatal, wrong_server = printable(str(error)), isinstance(error, WrongServerError)
             reply = wire.Reply(failure=wire.Failure(text=fatal))
+        if self._unit or self.protection.max_epsilon is not None:
+            withhold(reply)
         reply.ticket = request.ticket
         self.on_reply(request, reply)
         if self.probation:
@@ -160,12 +167,17 @@ class Device:
 
         name = self.name or "This device"
         try:
-            match request.WhichOneof("job"):
+            job = request.WhichOneof("job")
+            if job not in (None, "finish") and (refusal := self.protection.objection(self._unit)):
+                raise SittingOut(refusal)
+            match job:
                 case "train":
                     reply = run.train(request.train, check_allowed)
                 case "calibrate":
                     check_allowed()
                     reply = run.calibrate()
+                case "validate" if self._unit:
+                    raise SittingOut("scores are withheld in a private run")
                 case "validate":
                     check_allowed()
                     reply = run.validate(request.validate)
@@ -197,8 +209,9 @@ class Device:
         return self._begin_session(known)
 
     def _begin_session(self, brief: wire.Brief) -> wire.Reply:
+        self._unit = privacy_unit(brief)
         try:
-            run = self.run if self.run and self.run.brief.run == brief.run else self._join(brief)
+            run = self.run if self.run and same_run(self.run.brief, brief) else self._join(brief)
             run.rebrief(brief)
         except FlareError as error:
             if not self.stay or isinstance(error, TransientError):
@@ -223,9 +236,11 @@ class Device:
     def _join(self, brief: wire.Brief) -> RunState:
         self.save()
         self.run = None  # Frees the last run's memory.
+        self._unit = privacy_unit(brief)
         try:
             layout_in(brief)  # One that cannot be read is refused before a model is built.
-            learner = self.open_learner(brief, settings_in(brief))
+            learner = self.open_learner(brief, settings := settings_in(brief))
+            learner = self.protection.protect(learner, settings, brief.run, self.store.folder)
         except FlareError:
             raise
         except Exception as error:

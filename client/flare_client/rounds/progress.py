@@ -49,7 +49,8 @@ class RoundProgress:
         self._down += sum(map(len, request.train.recovery.updates.values()))
         if reply.HasField("update"):
             round, loss = request.round + 1, f"loss {reply.update.loss:.4g}"
-            self._meter.show(f"Round {round}", f"{loss}, {self._traffic()}", round, None)
+            figure = f"ε {reply.update.epsilon:.3g}" if reply.update.epsilon else loss
+            self._meter.show(f"Round {round}", f"{figure}, {self._traffic()}", round, None)
         elif request.HasField("finish") and reply.HasField("done"):
             self._meter.show(f"Finished with round {request.round}", self._traffic(), 1, 1)
 

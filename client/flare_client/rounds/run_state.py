@@ -115,12 +115,15 @@ class RunState:
             residual.recover(compressor, job.recovery.updates)
         elif job.HasField("recovery"):
             residual.clear(job.counted)
+        knows_its_spending = self.learner.hear(job)
         if not residual.hear(job.counted):
             if compressor.keeps_residual:
                 log.warning(
                     "This device saved nothing after round %d, so its unsent work since is lost.",
                     residual.trained,
                 )
+            return wire.Reply(forgot_since=residual.counted)
+        if not knows_its_spending:
             return wire.Reply(forgot_since=residual.counted)
         update = residual.pending
         repeated = update and update.round == self.replica.round + 1
@@ -132,6 +135,7 @@ class RunState:
         sent.examples = min(update.examples, 2**32 - 1)
         sent.start_loss, sent.data_scale = update.clues
         sent.metrics.update(update.metrics if job.wants_metrics else {})
+        self.learner.declare(sent, settings)
         return wire.Reply(update=sent)
 
     def next_update(self, compressor: Compressor) -> Update:

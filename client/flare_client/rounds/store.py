@@ -20,6 +20,7 @@ from flare_common.errors import DamagedFileError
 from flare_common.model.digest import block_digest
 from flare_common.model.layout import Role
 from flare_common.model.replica import Replica
+from flare_common.privacy.disclosure import same_run
 from flare_common.protocol.brief import layout_in, read_digests
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.storage.files import replacing
@@ -36,7 +37,7 @@ class Store:
     """One file holds a run's state. Downloaded blocks that never change lie beside it."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "run.safetensors"
+        self.folder, self._path = folder, folder / "run.safetensors"
         self._blocks = folder / "blocks"
         self.mark = 0
         """A number that its owner saves with the state."""
@@ -84,7 +85,7 @@ class Store:
         """Fill a new `run` with whatever stored state serves it. Returns the saved ticket."""
         stored, ticket = self.brief(), None
         try:
-            if stored is not None and stored.run == run.brief.run:
+            if stored is not None and same_run(stored, run.brief):
                 ticket = self._load(run)
             self._reuse_blocks(run, None if stored is None or run.replica.round else stored)
         except DamagedFileError as error:

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from flare_client.training.learner import SittingOut
 from flare_common.learning.batches import count_examples, load_data
-from flare_common.learning.randomness import SECRET_BITS
+from flare_common.learning.randomness import SECRET_BITS, fresh_secret
 from flare_common.site import Site
 from flare_common.storage.files import replacing
 from flare_common.task import Task
@@ -33,7 +33,7 @@ class SiteData:
 
     def __init__(self, task: Task, site: Site, seed: int, sharers: int = 1) -> None:
         self._site, self._seed = site, seed
-        lasting = seed if site.trial else _lasting_secret(site.state.parent / "secret")
+        lasting = seed if site.trial else lasting_secret(site.state.parent / "secret")
 
         def fresh(load: Callable[[Site], Any]) -> FreshData:
             return FreshData(lambda: load_data(load, site, lasting), sharers=sharers)
@@ -45,11 +45,11 @@ class SiteData:
         """A real device never draws the same twice: repeated noise could be subtracted away."""
         if self._site.trial:
             return self._seed, self._site.index, round
-        return (1 << SECRET_BITS | secrets.randbits(SECRET_BITS),)
+        return (fresh_secret(),)
 
 
-def _lasting_secret(path: Path) -> int:
-    """For loading the data, whose split and noise must be the same after a restart."""
+def lasting_secret(path: Path) -> int:
+    """For draws that must be the same after a restart, such as the split of the data."""
     if not path.is_file() or path.stat().st_size != SECRET_BITS // 8:
         with replacing(path, 0o600) as draft:
             draft.write_bytes(secrets.token_bytes(SECRET_BITS // 8))

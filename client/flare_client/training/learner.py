@@ -8,6 +8,7 @@ from torch import Tensor
 from flare_common.algorithms.base import Guide
 from flare_common.learning.figures import Scores
 from flare_common.model.weights import Weights
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 
 
@@ -43,6 +44,14 @@ class Learner(Protocol):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Take up what `state` gave, or any part of it."""
+
+    def hear(self, job: wire.Train) -> bool:
+        """Take in a job's privacy terms. False if it must first be told what it has spent."""
+        return True
+
+    def declare(self, update: wire.Update, settings: TrainingSettings) -> None:
+        """Add what it has spent in privacy."""
+        return
 
     def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained: ...
 

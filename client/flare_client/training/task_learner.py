@@ -65,6 +65,10 @@ class TaskLearner(Learner):
         self._carried = CarriedState()
         self._schedule: Schedule | None = None
 
+    @property
+    def task(self) -> Task:
+        return self._task
+
     def state(self) -> dict[str, Any]:
         return {
             "personal": {name: tensor.detach() for name, tensor in self.weights.personal.items()},
@@ -105,6 +109,24 @@ class TaskLearner(Learner):
             private = stepper.noised or any(o is not innermost(o) for o in optimizers)
             return Trained(loss, examples, {}, stepper.noised, (0, 0) if private else told)
 
+    @contextmanager
+    def stepping(
+        self, round: int, settings: TrainingSettings, guides: Sequence[Guide], key: tuple[int, ...]
+    ) -> Iterator[tuple[Any, Stepper]]:
+        """A round for a caller that works out the gradients. Yields the data and the stepper."""
+        with self._working(key) as data, uncompiled():
+            optimizers = self._optimizers(round, settings.lr)
+            yield data, Stepper(self._task, self.weights, optimizers, guides)
+            self._check_sound([0.0])
+            self._carried.take(optimizers)
+
+    def own_optimizers(self) -> list[Optimizer]:
+        return build_optimizers(self._task, self.weights, self._site)
+
+    def check_going_on(self) -> None:
+        if self._stop.is_set():
+            raise SittingOut("it is stopping")
+
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         task, model = self._task, self.weights.model
         norms = {m: m.momentum for m in model.modules() if isinstance(m, Norm)}
@@ -140,17 +162,23 @@ class TaskLearner(Learner):
     def _training(
         self, round: int, batch_size: int, count: int, learns: bool = True
     ) -> Iterator[tuple[Iterator[Any], int]]:
-        """Yield batches, and how many examples there are. Only a whole round leaves a trace."""
-        weights, key, whole = self.weights, self._data.key(round), False
+        """Yield batches, and how many examples there are."""
+        key, cursor = self._data.key(round), self._cursor if learns else Cursor()
+        with self._working(key, learns) as data:
+            yield self._batches(cursor.draw(data, batch_size, count, key)), len(data)
+
+    @contextmanager
+    def _working(self, key: tuple[int, ...], learns: bool = True) -> Iterator[Any]:
+        """Yield the data, with the model ready to train. Only a whole round leaves a trace."""
+        weights, position, whole = self.weights, self._cursor.position, False
         personal = {name: tensor.detach().clone() for name, tensor in weights.personal.items()}
-        cursor, position = self._cursor if learns else Cursor(), self._cursor.position
         try:
             with self._data.train.reading() as data, seeded(*key):
                 self._check()
                 weights.train_mode()
                 for name, buffer in self._buffers.items():
                     weights.model.get_buffer(name).detach().copy_(buffer)
-                yield self._batches(cursor.draw(data, batch_size, count, key)), len(data)
+                yield data
             whole = learns
         except SittingOut:  # After any other fault a stream goes on, past the example to blame.
             self._cursor = Cursor(position)
@@ -162,8 +190,7 @@ class TaskLearner(Learner):
 
     def _batches(self, drawn: Iterator[tuple[Any, list[int]]]) -> Iterator[Any]:
         for source, indices in drawn:
-            if self._stop.is_set():
-                raise SittingOut("it is stopping")
+            self.check_going_on()
             yield make_batch(self._task, source, indices, self.weights.processor)
 
     def _optimizers(self, round: int, lr: float | None) -> list[Optimizer]:

@@ -1,6 +1,7 @@
 """The global random generators, which a task's code draws from."""
 
 import random
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,11 @@ import torch
 from flare_common.model.torch_internals import TWISTER_WORDS, fill_generator
 
 SECRET_BITS = 256
+
+
+def fresh_secret() -> int:
+    """From the system's randomness."""
+    return 1 << SECRET_BITS | secrets.randbits(SECRET_BITS)
 
 
 def seed_everything(*key: int) -> None:

@@ -96,16 +96,20 @@ class Stepper:
         if all(optimizer is innermost(optimizer) for optimizer in optimizers):
             for guide in () if self.noised else self._guides:
                 guide.see_loss(value)
-            with self._weights.precise(), torch.no_grad():
-                self._before()
-                for optimizer in optimizers:
-                    optimizer.step()
-                self._after(optimizers)
+            self.step_on_gradients()
         else:
             with self._guiding_each_optimizer():
                 for optimizer in optimizers:
                     optimizer.step()
         return value
+
+    def step_on_gradients(self) -> None:
+        """Take a step with the gradients that the parameters hold."""
+        with self._weights.precise(), torch.no_grad():
+            self._before()
+            for optimizer in self._optimizers:
+                optimizer.step()
+            self._after(self._optimizers)
 
     def _before(self) -> None:
         for guide in self._guides:

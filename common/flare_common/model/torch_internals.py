@@ -9,12 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils import _pytree
 
 Norm = nn.modules.batchnorm._NormBase
 SECOND_MOMENTS = {"exp_avg_sq", "square_avg", "sum"}  # Of Adam's family, RMSprop and Adagrad.
 EXTRA_STATE = "_extra_state"
 COMPILED = "_orig_mod."
 TWISTER_WORDS = 624
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 
 
 def is_persistent(owner: nn.Module, name: str) -> bool:
@@ -29,11 +31,13 @@ def adam_state(p: Tensor, group: dict[str, Any], step: Tensor, squares: Tensor) 
     }
 
 
-def fill_generator(words: NDArray[np.unsignedinteger]) -> None:
+def fill_generator(
+    words: NDArray[np.unsignedinteger], generator: torch.Generator = torch.default_generator
+) -> None:
     """Set every word of the processor's Mersenne Twister, of whose seed torch uses 32 bits."""
     state = torch.Generator().get_state()
     state.numpy()[24 : 24 + 8 * TWISTER_WORDS].view(np.uint64)[:] = words
-    torch.set_rng_state(state)
+    generator.set_state(state)
 
 
 def unscale_gradients(optimizer: Optimizer) -> bool:

@@ -30,6 +30,8 @@ def write_adapter(rebuilt: Rebuilt, folder: Path) -> str:
     scored = _checksums(model)
     model.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # A blank form, which might replace a real one.
+    if privacy := rebuilt.metadata.get("privacy"):
+        (folder / "privacy.json").write_text(privacy + "\n")
     del model
 
     # As a user would load it: into a base that was not built under the run's seed.

@@ -75,6 +75,7 @@ def write_onnx(rebuilt: Rebuilt, path: Path) -> str:
             )
             assert program is not None
             metadata = {key: rebuilt.metadata.get(key, "") for key in ("round", "run", "metrics")}
+            metadata |= {k: v for k, v in rebuilt.metadata.items() if k == "privacy"}
             program.model.metadata_props.update(metadata)
             program.save(path)
             session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -12,7 +12,8 @@ from flare_server.storage.run import Run
 
 
 def train_metrics(record: Record) -> MetricRecord:
-    return MetricRecord({k: record[k] for k in ("train_loss", "devices", "up_bytes", "down_bytes")})
+    keys = "train_loss", "devices", "up_bytes", "down_bytes", "epsilon"
+    return MetricRecord({key: record[key] for key in keys if record.get(key) is not None})
 
 
 def add_history(result: Result, run: Run, scorer: Scorer) -> None:

@@ -100,7 +100,7 @@ def choose(given: Settings, layout: Layout, needs: Needs, *, timed: bool = True)
 
 
 def _local_work(settings: Settings) -> dict[str, Any]:
-    if settings.every < SHORTEST_IDLE or settings.app:
+    if settings.every < SHORTEST_IDLE or settings.app or settings.protects_examples:
         return {}
     wait = settings.deadline or grace_at(settings.every)
     return {

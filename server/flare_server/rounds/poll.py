@@ -15,6 +15,7 @@ from flare_common.protocol.buffers import payload_bytes
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.aggregation import influence
 from flare_server.aggregation.influence import Contribution
+from flare_server.storage import privacy
 from flare_server.storage.roster import DeviceRecord
 from flare_server.storage.run import Run
 
@@ -164,6 +165,9 @@ class Polls:
             return False
         if not math.isfinite(update.loss):
             self.blame(device, "its loss is not finite")
+            return False
+        if self._run.settings.protects_examples and not privacy.note_declaration(device, update):
+            self.blame(device, "its update does not say what privacy it has spent")
             return False
         metrics = dict(update.metrics) if poll.inspected else None
         loss, scale = update.loss, clues.read_data_scale(update.data_scale)

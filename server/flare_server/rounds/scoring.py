@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -212,6 +212,9 @@ class Scorer:
 
 def _evaluation_of_task(run: Run) -> Evaluation:
     task, settings = run.task, run.settings
+    if settings.epsilon is not None and task.validation_data:
+        log.warning("With --epsilon devices report no scores, so only test_data is scored.")
+        task = replace(task, validation_data=None)
     if task.test_data is None:
         if task.validation_data is None and (settings.best or settings.patience):
             check_criterion(settings.best, ())

@@ -1,6 +1,7 @@
 """The conversation with each connected device: one request, one reply, and again."""
 
 import logging
+import math
 import random
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.rounds.catch_up import CatchUp
 from flare_server.rounds.pace import Pace
 from flare_server.rounds.poll import Poll, Polls
+from flare_server.storage import privacy
 from flare_server.storage.roster import Activity, DeviceRecord
 from flare_server.storage.run import Run
 from flare_server.transport import Event, Joined, Received
@@ -196,11 +198,15 @@ class Sessions:
         job.counted, job.wants_metrics = device.counted, poll.inspected
         if run.model.algorithm.schedule:
             job.loss_ratio = run.loss_ratio
+        if run.settings.protects_examples:
+            fleet = run.record.get("devices") or math.ceil(len(self.ready) * run.settings.sample)
+            job.privacy.CopyFrom(privacy.terms_for(device, run.settings, run.round, fleet))
         since, session.forgot_since = session.forgot_since, None
         if since is None:
             return 0
         # The device has lost its record of what counted, so it is sent those updates again.
         job.recovery.SetInParent()
+        job.recovery.draws.update(privacy.draws_of(device))
         if not run.journal.facts.forgotten <= since < device.counted:
             return 0
         updates = run.journal.updates_of(device.id, since, RECOVERY_BYTES) or {}

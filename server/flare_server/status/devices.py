@@ -43,6 +43,7 @@ class DeviceStatus(TypedDict):
     plan_share: float | None
     loss: float | None
     residual_norm: float
+    epsilon: float | None
     suspicion: str
     named_in: int | None
     discounted: bool
@@ -104,6 +105,7 @@ def assess(devices: Sequence[DeviceRecord], run: Circumstances) -> list[DeviceSt
                 plan_share=share,
                 loss=None if device.loss is None else float(f"{device.loss:.4g}"),
                 residual_norm=float(f"{device.residual_norm:.4g}"),
+                epsilon=device.epsilon if device.draws else None,
                 suspicion=suspicion,
                 named_in=named_in,
                 discounted=discounted,

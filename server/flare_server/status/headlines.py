@@ -6,7 +6,7 @@ from flare_common.console.progress import format_duration
 from flare_common.console.units import format_size
 from flare_server.status.devices import TROUBLES, USED_UP
 from flare_server.status.history import PARTIAL
-from flare_server.status.reading import Coverage, PlanUse, Status
+from flare_server.status.reading import Coverage, PlanUse, Privacy, Status
 from flare_server.wording import count_of
 
 Tone = Literal["good", "plain", "warning", "bad"]
@@ -39,7 +39,8 @@ class Headline(TypedDict):
 
 def headlines(status: Status) -> list[Headline]:
     usual = [_learning(status), _fleet(status), _traffic(status), _progress(status)]
-    return usual + ([_plan(plan)] if (plan := status["plan"]) else [])
+    usual += [_plan(plan)] if (plan := status["plan"]) else []
+    return usual + ([_privacy(privacy)] if (privacy := status["privacy"]) else [])
 
 
 def notices(status: Status) -> list[str]:
@@ -94,9 +95,8 @@ def _learning(status: Status) -> Headline:
     learning = status["learning"]
     name, trend = learning["metric"], learning["trend"]
     if name is None:
-        return Headline(
-            title="Learning", figure="–", verdict="No round yet", detail="", tone="plain"
-        )
+        verdict = "Nothing scored yet" if status["round"] else "No round yet"
+        return Headline(title="Learning", figure="–", verdict=verdict, detail="", tone="plain")
     detail = f"In round {learning['latest_round']:,}"
     if learning["first_round"] != learning["latest_round"]:
         first = format_metric(name, learning["first"])
@@ -159,6 +159,17 @@ def _plan(plan: PlanUse) -> Headline:
         verdict=f"A round every {format_duration(plan['every'])}",
         detail=f"{whose} in 30 days, as a carrier counts",
         tone="warning" if used >= USED_UP * plan["bytes"] else "plain",
+    )
+
+
+def _privacy(privacy: Privacy) -> Headline:
+    against = "the server too" if privacy["unit"] == "example" else "all but the server"
+    return Headline(
+        title="Privacy",
+        figure=f"ε {privacy['epsilon']:g}",
+        verdict=f"Of at most {privacy['limit']:g}, with δ {privacy['delta']:g}",
+        detail=f"For each {privacy['unit']}, against {against}",
+        tone="plain",
     )
 
 

@@ -34,6 +34,7 @@ class _StatusCollector(Collector):
         yield _gauges("run_state", "1 for the state that the run is in.", "state", states)
         covered: Mapping[str, Any] = status["coverage"] or {}
         plan: Mapping[str, Any] = status["plan"] or {}
+        privacy: Mapping[str, Any] = status["privacy"] or {}
         nothing_learnt = int(bool(status["learning"]["nothing_learnt"]))
         other_tasks = sum(device["other_task"] for device in status["devices"])
         for name, help, value in (
@@ -46,6 +47,9 @@ class _StatusCollector(Collector):
             ("plan_most_used_bytes", "The most that a device has used.", plan.get("most_used")),
             ("plan_interval_seconds", "The pace that the plan allows.", plan.get("every")),
             ("train_loss", "The devices' median in the last round.", status["train_loss"]),
+            ("epsilon", "The most privacy that any device has spent.", privacy.get("epsilon")),
+            ("epsilon_limit", "The most that the run may spend.", privacy.get("limit")),
+            ("delta", "The δ of that guarantee.", privacy.get("delta")),
             ("devices_in_trouble", "How many devices are in trouble.", status["in_trouble"]),
             ("nothing_learnt", "1 if the model is no better than at first.", nothing_learnt),
             ("devices_with_other_task", "Their task file is not the server's.", other_tasks),

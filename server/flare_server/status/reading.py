@@ -70,6 +70,15 @@ class PlanUse(TypedDict):
     estimated: bool
 
 
+class Privacy(TypedDict):
+    """The guarantee so far, and the most that the run may spend."""
+
+    epsilon: float
+    limit: float
+    delta: float
+    unit: str
+
+
 class Status(TypedDict):
     """What `flare-server status --json` prints. docs/reference/status.md describes each key."""
 
@@ -95,6 +104,7 @@ class Status(TypedDict):
     traffic: Traffic
     plan: PlanUse | None
     planned_seconds: float | None
+    privacy: Privacy | None
     trained_weights: int
     settings: dict[str, Any]
     unreadable_lines: int
@@ -196,6 +206,7 @@ class RunReader:
             ),
             plan=use if plan else None,
             planned_seconds=planned,
+            privacy=_privacy(last, settings),
             trained_weights=weights,
             settings=settings,
             unreadable_lines=history.unreadable,
@@ -204,6 +215,13 @@ class RunReader:
             devices=devices,
             gateways=facts.gateways if live else [],
         )
+
+
+def _privacy(last: dict[str, Any], settings: dict[str, Any]) -> Privacy | None:
+    if (limit := settings["epsilon"]) is None:
+        return None
+    spent, unit = last.get("epsilon", 0.0), settings["privacy_unit"]
+    return Privacy(epsilon=spent, limit=limit, delta=settings["delta"], unit=unit)
 
 
 def _learning(history: History, facts: Facts) -> Learning:

@@ -12,6 +12,7 @@ FOLDER = "tensorboard"
 FLUSH_EVERY = 10
 TAGS = {
     "train_loss": "train/loss",
+    "epsilon": "privacy/epsilon",
     "devices": "round/devices",
     "seconds": "round/seconds",
     "up_bytes": "payload_bytes/up",
@@ -35,7 +36,7 @@ def tensorboard_log(run: Path) -> Iterator[Callable[[Record], None]]:
             # Rounds that a crash took back are dropped from the earlier files' curves.
             opened = SummaryWriter(str(run / FOLDER), purge_step=round, flush_secs=FLUSH_EVERY)
             writer = stack.enter_context(opened)
-        scalars = {tag: record[key] for key, tag in TAGS.items()}
+        scalars = {tag: record.get(key) for key, tag in TAGS.items()}
         scalars |= {f"evaluation/{k}": v for k, v in named_metrics(record).items()}
         for tag, value in scalars.items():
             if value is not None:

@@ -133,7 +133,8 @@ class Checkpoints:
         return True
 
     def _replay(self, journal: Journal, number: int) -> bool:
-        model, round, counted = self._model, journal.round(number), journal.updates(number)
+        model, round = self._model, journal.round(number)
+        counted = [update for update in journal.updates(number) if update.weight]
         if round is None or (model.aggregator.state and not counted):
             return False
         if model.aggregator.state:

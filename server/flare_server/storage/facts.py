@@ -49,6 +49,9 @@ class Facts:
     first_loss: float | None = None
     first_start_loss: float | None = None
     """The first model's, before any device's step."""
+    draws: dict[int, int] = field(default_factory=dict)
+    """Under `privacy_unit=device`: the server's noisy sums by mechanism, the newest last."""
+    update_clip: float = 0.0
     usual_norm: float = 0.0
     peak_norm: float = 0.0
     unreported_down_bytes: int = 0

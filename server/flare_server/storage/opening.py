@@ -30,6 +30,7 @@ from flare_server.storage.first_model import bytes_to_download, first_weights, r
 from flare_server.storage.journal import Journal, journal_path
 from flare_server.storage.kept_models import KeptModels
 from flare_server.storage.metrics_file import MetricsFile
+from flare_server.storage.privacy import fit_for_privacy
 from flare_server.storage.ranking import criteria_of
 from flare_server.storage.roster import Roster
 from flare_server.storage.run import Run
@@ -76,7 +77,9 @@ def open_run(
             facts.schedule.first_download = _first_download(task, site, weights, grids, settings)
         elif Settings.model_validate(facts.settings).plan != settings.plan:
             facts.schedule.first_download = 0
-        needs = Needs(facts.schedule.first_download, task.validation_data is not None)
+        settings = fit_for_privacy(task, weights, settings, facts, done)
+        validates = task.validation_data is not None and settings.epsilon is None
+        needs = Needs(facts.schedule.first_download, validates)
         choice = choose(settings, layout, needs, timed=paced)
         settings = choice.settings
         if algorithm.compressor(layout, settings).limit > MAX_PAYLOAD:
@@ -179,6 +182,8 @@ def _forbidden_change(facts: Facts, task: Task, settings: Settings) -> str | Non
     pairs = {key: (facts.settings.get(key), now[key]) for key in FIXED_FOR_A_RUN}
     pairs["the task"] = (facts.task, task.name)
     pairs["the task's version"] = (facts.task_version, task.version)
+    if (facts.settings.get("epsilon") is None) != (settings.epsilon is None):
+        pairs["epsilon"] = (facts.settings.get("epsilon"), settings.epsilon)
     for name, (before, after) in pairs.items():
         if before != after:
             return f"{name} cannot change in mid-run, from {before!r} to {after!r}"

@@ -43,6 +43,9 @@ class DeviceRecord(Standing):
     """It sits out until then, to stay within the plan."""
     examples: int = 0
     residual_norm: float = 0.0
+    epsilon: float = 0.0
+    draws: str = ""
+    """What it has declared of its privacy ledger, as JSON."""
     errors: int = 0
     note: str = ""
     """Its last error, or why it last sat out."""

@@ -9,6 +9,8 @@ from statistics import median_low
 
 import numpy as np
 
+from flare_common import codec
+from flare_common.algorithms.base import WeightedUpdate
 from flare_common.errors import FlareError
 from flare_common.model.layout import Layout
 from flare_common.protocol.wire import round_pb2 as wire
@@ -20,6 +22,7 @@ from flare_server.aggregation.global_model import GlobalModel, ModelAt
 from flare_server.aggregation.influence import Contribution, weigh
 from flare_server.aggregation.standing import EXPLANATIONS
 from flare_server.planning.choice import Choice
+from flare_server.storage import privacy
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.journal import CountedUpdate, Journal, Round
 from flare_server.storage.kept_models import KeptModels
@@ -29,6 +32,7 @@ from flare_server.storage.roster import DeviceRecord, Roster
 log = logging.getLogger(__name__)
 
 EXPLODED_LOSS = 1000.0
+NO_DEVICE = 0
 SMALL_ROUND, RECENT_ROUNDS = 16, 30
 """The devices of a small round are compared with all who have counted recently."""
 
@@ -78,7 +82,7 @@ class Run:
     def exploded(self) -> bool:
         """Whether the last round's loss says that its model is not worth keeping."""
         first = abs(self.journal.facts.first_loss or 0)
-        return bool(self.record.get("train_loss", 0) > EXPLODED_LOSS * max(first, 1))
+        return bool((self.record.get("train_loss") or 0) > EXPLODED_LOSS * max(first, 1))
 
     @property
     def loss_ratio(self) -> float:
@@ -102,22 +106,35 @@ class Run:
             contributions, discounts, model.algorithm, facts.usual_norm, facts.peak_norm
         )
         facts.peak_norm = max(facts.peak_norm, facts.usual_norm)
-        self._review(devices, contributions)
+        private = self.settings.epsilon is not None
+        if not private:  # The signs of a suspect are withheld, or drowned in noise.
+            self._review(devices, contributions)
+        noises = private and self.settings.privacy_unit == "device"
         compressor = model.algorithm.compressor(self.layout, self.settings)
         counted = []
         for device, sent, update in zip(devices, contributions, updates, strict=True):
             device.counted, device.updates = sent.round, device.updates + 1
             if compressor.keeps_residual or model.aggregator.state:
-                row = device.id, sent.round, update.weight, update.scale, sent.payload
+                # With no weight it serves to restore its device, and is never replayed.
+                weight = 0.0 if noises else update.weight
+                row = device.id, sent.round, weight, update.scale, sent.payload
                 counted.append(CountedUpdate(*row))
         self.devices.unsaved.update(devices)
         fleet = sum(device.updates > 0 for device in self.devices.values())
+        if noises:
+            mean = privacy.noised(contributions, self.layout.size, self.settings, facts, self.round)
+            updates, fleet = [WeightedUpdate(mean)], 1
+            if model.aggregator.state:
+                payload = codec.encode_floats(mean, self.layout.size)
+                counted.append(CountedUpdate(NO_DEVICE, self.round + 1, 1.0, 1.0, payload))
         model.apply(model.aggregate(updates, fleet))
         self.checkpoints.bytes_since += len(model.delta) + sum(len(c.payload) for c in counted)
 
         loss = median_low(sent.loss for sent in contributions)
         self.record = {"round": self.round, "devices": len(devices)} | measure()
-        self.record["train_loss"] = float(f"{loss:.6g}")
+        self.record["train_loss"] = None if private else float(f"{loss:.6g}")
+        if private:
+            self.record["epsilon"] = privacy.most_spent(self.devices.values(), self.settings, facts)
         if facts.changed:
             self.record["changed"] = facts.changed
         if facts.first_loss is None:
@@ -167,6 +184,8 @@ class Run:
         round, record = earlier.round if earlier else self.round, record or {}
         figures = {key: json.dumps(record.get(key, {})) for key in ("metrics", "coverage")}
         metadata = {"run": self.brief.run.hex(), **figures}
+        if self.settings.epsilon is not None:
+            metadata["privacy"] = privacy.guarantee(record or self.record, self.settings)
         if recorded := self.journal.round(round):
             metadata["digest"] = recorded.digest
         self.kept.keep(round, self.model.loaded(earlier).exported(), metadata)

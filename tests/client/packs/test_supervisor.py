@@ -16,6 +16,7 @@ from flare_client.link.responder import Answer
 from flare_client.options import Options
 from flare_client.packs import supervisor
 from flare_client.packs.worker import Died
+from flare_common.errors import FlareError
 from flare_common.packs.keys import read_private_key, write_new_key
 from flare_common.protocol.greeting import ROUND_PROTOCOL, brief_id
 from flare_common.protocol.wire import round_pb2 as wire
@@ -200,3 +201,14 @@ def test_the_supervisor_loads_no_torch():
     modules = "flare_client.cli, flare_client.main, flare_client.packs.supervisor"
     code = f"import sys, {modules}; sys.exit(bool({{'torch', 'numpy'}} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_under_privacy_the_supervisor_passes_on_no_error_of_the_task(bench, monkeypatch):
+    def fail(frame, give_up):
+        raise FlareError("patient 17")
+
+    bench.ask = fail
+    monkeypatch.setattr(supervisor, "Worker", lambda options, task: bench)
+    for settings, told in (("{}", True), ('{"epsilon": 3}', False)):
+        reply = bench.request(brief=wire.Brief(run=settings.encode(), settings=settings))
+        assert reply.failure.text and ("patient 17" in reply.failure.text) == told

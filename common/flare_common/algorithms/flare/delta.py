@@ -60,6 +60,8 @@ class CappedDelta(Aggregator):
     def _earned_stretch(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
         """Longer if the devices find that the last delta fell short, and shorter if not."""
         p, stretch = self.p, float(self.stretch[0])
+        if self.settings.protects_examples:  # Any gain would magnify the noise, which hides slopes.
+            return 1 / p.lone_gain
         if (slope := _fleet_slope(updates)) is not None:
             # The stretch that is best for one round is too short for a run.
             over = p.fleet_overshoot / math.sqrt(len(updates)), p.entry_overshoot / math.sqrt(count)

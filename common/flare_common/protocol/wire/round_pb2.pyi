@@ -209,18 +209,32 @@ class Block(_message.Message):
     def __init__(self, number: _Optional[int] = ..., data: _Optional[bytes] = ..., codes: _Optional[bytes] = ..., centre: _Optional[int] = ...) -> None: ...
 
 class Train(_message.Message):
-    __slots__ = ("counted", "recovery", "loss_ratio", "config", "wants_metrics")
+    __slots__ = ("counted", "recovery", "loss_ratio", "config", "wants_metrics", "privacy")
     COUNTED_FIELD_NUMBER: _ClassVar[int]
     RECOVERY_FIELD_NUMBER: _ClassVar[int]
     LOSS_RATIO_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     WANTS_METRICS_FIELD_NUMBER: _ClassVar[int]
+    PRIVACY_FIELD_NUMBER: _ClassVar[int]
     counted: int
     recovery: Recovery
     loss_ratio: float
     config: str
     wants_metrics: bool
-    def __init__(self, counted: _Optional[int] = ..., recovery: _Optional[_Union[Recovery, _Mapping]] = ..., loss_ratio: _Optional[float] = ..., config: _Optional[str] = ..., wants_metrics: bool = ...) -> None: ...
+    privacy: Privacy
+    def __init__(self, counted: _Optional[int] = ..., recovery: _Optional[_Union[Recovery, _Mapping]] = ..., loss_ratio: _Optional[float] = ..., config: _Optional[str] = ..., wants_metrics: bool = ..., privacy: _Optional[_Union[Privacy, _Mapping]] = ...) -> None: ...
+
+class Privacy(_message.Message):
+    __slots__ = ("rounds", "rounds_left", "fleet", "drawn")
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    FLEET_FIELD_NUMBER: _ClassVar[int]
+    DRAWN_FIELD_NUMBER: _ClassVar[int]
+    rounds: int
+    rounds_left: int
+    fleet: int
+    drawn: int
+    def __init__(self, rounds: _Optional[int] = ..., rounds_left: _Optional[int] = ..., fleet: _Optional[int] = ..., drawn: _Optional[int] = ...) -> None: ...
 
 class Validate(_message.Message):
     __slots__ = ("config",)
@@ -229,7 +243,7 @@ class Validate(_message.Message):
     def __init__(self, config: _Optional[str] = ...) -> None: ...
 
 class Recovery(_message.Message):
-    __slots__ = ("complete", "updates")
+    __slots__ = ("complete", "updates", "draws")
     class UpdatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -237,14 +251,23 @@ class Recovery(_message.Message):
         key: int
         value: bytes
         def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class DrawsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
     complete: bool
     updates: _containers.ScalarMap[int, bytes]
-    def __init__(self, complete: bool = ..., updates: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+    draws: _containers.ScalarMap[int, int]
+    def __init__(self, complete: bool = ..., updates: _Optional[_Mapping[int, bytes]] = ..., draws: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("payload", "examples", "loss", "residual_norm", "metrics", "start_loss", "data_scale")
+    __slots__ = ("payload", "examples", "loss", "residual_norm", "metrics", "start_loss", "data_scale", "epsilon", "draws")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +275,13 @@ class Update(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class DrawsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +289,8 @@ class Update(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     START_LOSS_FIELD_NUMBER: _ClassVar[int]
     DATA_SCALE_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     examples: int
     loss: float
@@ -266,7 +298,9 @@ class Update(_message.Message):
     metrics: _containers.ScalarMap[str, float]
     start_loss: int
     data_scale: int
-    def __init__(self, payload: _Optional[bytes] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., residual_norm: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., start_loss: _Optional[int] = ..., data_scale: _Optional[int] = ...) -> None: ...
+    epsilon: float
+    draws: _containers.ScalarMap[int, int]
+    def __init__(self, payload: _Optional[bytes] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ..., residual_norm: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., start_loss: _Optional[int] = ..., data_scale: _Optional[int] = ..., epsilon: _Optional[float] = ..., draws: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Buffers(_message.Message):
     __slots__ = ("tensors", "norms", "codes")
