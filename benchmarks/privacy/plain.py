@@ -15,7 +15,7 @@ def noise_for(epsilon, rate, steps):
         step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
         return dp_accounting.SelfComposedDpEvent(step, steps)
 
-    bracket = dp_accounting.ExplicitBracketInterval(0.9, 50)
+    bracket = dp_accounting.ExplicitBracketInterval(0.9 if rate < 1 else 0.3, 50)
     return dp_accounting.calibrate_dp_mechanism(
         RdpAccountant, event, epsilon, DELTA, bracket, tol=1e-3
     )
@@ -59,6 +59,10 @@ def train(case, epsilon, lr, clip, batch, seed=0, devices=10, rounds=200):
                 tensor -= lr / (rate * count) * total.add_(torch.randn_like(total), alpha=noise)
         for tensor, copies in zip(shared, local, strict=True):
             tensor.copy_(copies.mean(0))
+    return accuracy_of(model, case)
+
+
+def accuracy_of(model, case):
     return float((model(case.test[0]).argmax(1) == case.test[1]).float().mean())
 
 
