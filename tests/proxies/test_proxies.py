@@ -86,8 +86,8 @@ def test_training_longer_than_the_idle_timeout_counts(rig, caplog, kind):
 
 @every_kind
 def test_a_reset_during_a_rest_is_learnt_from(rig, kind):
-    events = rig.behind(kind, Timing(probe=0.5, lead=0.5), idle="500ms")
-    _, node = rig.join(answer=lambda frame: Answer(frame, rest=6))
+    events = rig.behind(kind, Timing(probe=0.5, lead=0.5), idle="1s")
+    _, node = rig.join(answer=lambda frame: Answer(frame, rest=10))
     events.ask(node, b"1")
     for expected in (Left, Joined, Left, Joined):
         events.next(expected)
