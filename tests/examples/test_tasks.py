@@ -43,7 +43,7 @@ def test_image_folder(freeze, tmp_path):
     assert accuracy > 0.6
     assert rounds[0]["down_bytes"] == 0
     assert model.bn1.running_mean.equal(task.model(site).bn1.running_mean) == freeze
-    assert (rounds[-1]["up_bytes"] > 2 * sum(b.nbytes for b in model.buffers())) != freeze
+    assert (rounds[-1]["up_bytes"] > sum(b.numel() for b in model.buffers())) != freeze
 
 
 def test_language_model(tmp_path):
