@@ -39,6 +39,7 @@ def measure(plan, days, timing, nat_minutes, ipv6):
             fleet.wait_for_round(len(fleet.records()) + 1, 600)
             passed = (time.monotonic() - began) / timing.day
             used = first + (device.ip_bytes() - first) * MONTH_DAYS / passed
+        time.sleep(3)  # For the server to write what the devices have reported.
         lines = fleet.records()
         counts = {d["name"]: d["plan_bytes"] for d in RunReader(fleet.run).read()["devices"]}
         return [

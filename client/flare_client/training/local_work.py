@@ -12,6 +12,8 @@ Batch = TypeVar("Batch")
 
 ALWAYS_IN_TIME = 6.0
 """No deadline that the server chooses is this short."""
+FULL_ROUNDS = 20
+"""After this many rounds of `most_epochs`, a round's epochs fall as the total rises."""
 
 
 class LocalWork:
@@ -22,11 +24,15 @@ class LocalWork:
     ) -> None:
         self._settings, self._clock, self._began = settings, clock, clock()
 
-    def limit(self, batches: Iterable[Batch], examples: int) -> Iterator[Batch]:
-        """The first batches: those within `most_epochs` that can be done within `train_for`."""
+    def limit(self, batches: Iterable[Batch], examples: int, drawn: int = 0) -> Iterator[Batch]:
+        """The first batches: those within `most_epochs` that can be done within `train_for`.
+
+        Earlier rounds have `drawn` so many examples. Data that has been seen often is soon fitted.
+        """
         settings, steps = self._settings, self._settings.steps
         if settings.most_epochs:
-            steps = math.ceil(settings.most_epochs * examples / settings.batch_size)
+            full = settings.most_epochs * examples
+            steps = math.ceil(full / max(1, drawn / (FULL_ROUNDS * full)) / settings.batch_size)
         last = self._clock()
         for done, batch in enumerate(islice(batches, max(steps, USUAL_STEPS)), start=1):
             yield batch

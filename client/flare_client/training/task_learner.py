@@ -62,6 +62,8 @@ class TaskLearner(Learner):
         self._buffers: dict[str, Tensor] = {}
         """Those that training reads, such as a moving average, as the last round left them."""
         self._cursor = Cursor()
+        self._drawn = 0
+        """The examples that all its rounds have trained on, repeats included."""
         self._carried = CarriedState()
         self._schedule: Schedule | None = None
 
@@ -75,6 +77,7 @@ class TaskLearner(Learner):
             "buffers": self._buffers,
             "optimizers": self._carried.saved,
             "position": self._cursor.position,
+            "drawn": self._drawn,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -82,6 +85,7 @@ class TaskLearner(Learner):
         self._buffers = state.get("buffers", {})
         self._carried = CarriedState(state.get("optimizers"))
         self._cursor = Cursor(state.get("position", 0))
+        self._drawn = state.get("drawn", 0)
 
     @torch.enable_grad()
     def train(self, round: int, settings: TrainingSettings, guides: Sequence[Guide]) -> Trained:
@@ -90,7 +94,7 @@ class TaskLearner(Learner):
             optimizers = self._optimizers(round, settings.lr)
             stepper, losses = Stepper(self._task, self.weights, optimizers, guides), []
             try:
-                for batch in work.limit(batches, examples):
+                for batch in work.limit(batches, examples, self._drawn):
                     losses.append(stepper.step(batch))
                     if not abs(losses[-1]) <= LARGEST_LOSS:
                         raise DivergedError(f"the loss is {losses[-1]} at step {len(losses)}")
@@ -101,6 +105,7 @@ class TaskLearner(Learner):
             if not stepper.learnt:
                 raise SittingOut("its loss has no gradient, so is detached or constant")
             self._carried.take(optimizers)
+            self._drawn += len(losses) * min(settings.batch_size, examples)
             changed = self._changed(Role.BUFFER)
             if all(buffer.isfinite().all() for buffer in changed.values()):
                 self._buffers = {name: buffer.detach().clone() for name, buffer in changed.items()}

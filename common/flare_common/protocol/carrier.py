@@ -14,7 +14,7 @@ ENVELOPE = 40
 """What a request or a reply holds beside its payload."""
 HELD = 100
 """A round's overhead on a connection that stays open: TLS, HTTP/2 and gRPC."""
-RECONNECT = 1_800
+RECONNECT = 1_650
 """A planned one, over IPv6. Heartbeats are used only where they cost less."""
 HEARTBEAT = 315
 JOIN = 4_500

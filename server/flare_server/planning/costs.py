@@ -11,6 +11,8 @@ SHORTEST_PACE = 120.0
 """A plan that allows more goes into fuller rounds."""
 DEARER = 1.25
 """The fleet waits for a device that needs this many times the usual one's time, on a dear path."""
+FAIR_ROUNDS_APART, FAIR_SLOWING, OVERLOOKED_SHARE = 3, 2.0, 0.1
+"""It slows by up to this much more, so that all but a few devices afford one round in so many."""
 MOST_ROUNDS_APART = 16
 TOLERANCE = 0.05
 
@@ -34,8 +36,12 @@ class Means(NamedTuple):
     daily: float
     overhead: float
 
-    def seconds_for(self, cost: RoundCost) -> float:
-        return carrier.DAY * cost.total(self.overhead) / self.daily
+    def seconds_for(self, cost: RoundCost, rounds_apart: int = 1) -> float:
+        """The quickest pace at which it can afford one round in so many."""
+        delta = carrier.carried(cost.down)
+        return (
+            carrier.DAY * (delta + (cost.total(self.overhead) - delta) / rounds_apart) / self.daily
+        )
 
     def rounds_apart(self, cost: RoundCost, every: float) -> int:
         """It can afford one round in so many. Those that it sits out still cost their deltas."""
@@ -55,4 +61,7 @@ def pace_for(fleet: Sequence[Means], cost: RoundCost) -> float:
     needs = [means.seconds_for(cost) for means in fleet]
     usual = Means(median_high(means.daily for means in fleet), carrier.dearest_overhead(math.inf))
     most = DEARER * max(median_low(needs), usual.seconds_for(cost))
-    return float(math.ceil(max(SHORTEST_PACE, *(need for need in needs if need <= most))))
+    sparing = (means.seconds_for(cost, FAIR_ROUNDS_APART) for means in fleet)
+    helped = sorted(need for need in sparing if need <= FAIR_SLOWING * most)
+    fair = helped[-1 - int(OVERLOOKED_SHARE * len(helped))]
+    return float(math.ceil(max(SHORTEST_PACE, fair, *(need for need in needs if need <= most))))

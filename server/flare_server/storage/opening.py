@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from flare_common.algorithms import find_algorithm
+from flare_common.console.config import combine
 from flare_common.errors import FlareError
 from flare_common.model.layout import Layout
 from flare_common.model.rounding import Grids, choose_grids
@@ -143,7 +144,9 @@ def _first_download(
         return 0
     layout = weights.layout
     # The settings are still to be chosen, so the defaults stand in for them.
-    brief = write_brief(b"", task, Settings(), layout, np.zeros(len(layout.blocks), "<u8"), grids)
+    brief = write_brief(
+        b"", task, combine(Settings), layout, np.zeros(len(layout.blocks), "<u8"), grids
+    )
     pack = len(task.pack.data) if task.pack else 0
     return brief.ByteSize() + pack + bytes_to_download(weights, grids, task, site, settings.seed)
 

@@ -8,11 +8,11 @@ from flare_common.settings import TrainingSettings
 PACED = TrainingSettings(steps=32, most_epochs=2, train_for="200s")
 
 
-def steps_taken(settings, examples=10_000, step=0.0, loading=0.0):
+def steps_taken(settings, examples=10_000, step=0.0, loading=0.0, drawn=0):
     now = [0.0]
     work, steps = LocalWork(settings, lambda: now[0]), 0
     now[0] += loading
-    for _ in work.limit(range(settings.steps), examples):
+    for _ in work.limit(range(settings.steps), examples, drawn):
         now[0], steps = now[0] + step, steps + 1
     return steps
 
@@ -25,6 +25,11 @@ def test_a_small_data_set_gets_few_steps(examples, steps):
 @pytest.mark.parametrize(("step", "loading", "steps"), [(9, 0, 22), (9, 100, 11), (150, 0, 1)])
 def test_a_slow_device_stops_before_the_step_that_would_be_late(step, loading, steps):
     assert steps_taken(PACED, step=step, loading=loading) == steps
+
+
+@pytest.mark.parametrize(("passes", "steps"), [(40, 20), (80, 10), (4000, 4)])
+def test_data_that_has_been_seen_often_gets_fewer(passes, steps):
+    assert steps_taken(PACED, 320, drawn=320 * passes) == steps
 
 
 def test_a_quick_pace_takes_nothing_from_the_usual_steps():

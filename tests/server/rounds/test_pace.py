@@ -82,7 +82,7 @@ def test_one_device_that_cannot_afford_the_pace_sits_out_and_holds_nobody_up(rig
     rounds = trained_in(rig, 2)
     assert trained_in(rig, 0) == [*range(1, 19)]
     assert 3 <= len(rounds) < 9
-    assert all(later - earlier > 2 for earlier, later in pairwise(rounds))
+    assert all(later - earlier == 3 for earlier, later in pairwise(rounds[1:]))
     assert max(line["seconds"] for line in lines) < 1
     assert rig.holds_the_model(2)
     assert [d["plan_share"] for d in status["devices"]] == [0.2, 0.4, 0.6]
