@@ -40,3 +40,9 @@ def test_a_plan_must_hold_the_weights_that_devices_cannot_build(tmp_path):
     seeded = run(tmp_path / "seeded", 1, **wide)
     with pytest.raises(FlareError, match=r"too small: .* 4\d\d kB to join \+ 4 rounds"):
         run(tmp_path / "given", 1, init=seeded.folder / "model.safetensors", **wide)
+
+
+def test_ten_times_the_plan_learns_the_same_in_a_tenth_of_the_time(tmp_path):
+    small, large = (run(tmp_path / plan, 2, plan=plan).history[-1] for plan in ("500kB", "5MB"))
+    assert small["metrics"] == large["metrics"]
+    assert small["planned_seconds"] / large["planned_seconds"] == pytest.approx(10, rel=0.02)
