@@ -1,7 +1,7 @@
-"""Bytes and time to 95% on MNIST: flare-fl beside Flower and NVIDIA FLARE, on real sockets.
+"""Bytes and time to a target accuracy: flare-fl beside Flower and NVIDIA FLARE, on real sockets.
 
     make peers
-    .venv/bin/python -m benchmarks.peers --data DIR
+    .venv/bin/python -m benchmarks.peers --data DIR [--job two-labels|cifar]
 
 Finished arms are kept in --out, so the same command resumes.
 docs/measurements/comparison.md has the method.
@@ -17,7 +17,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from benchmarks.peers import report
-from benchmarks.peers.arms import ARMS, USUAL
+from benchmarks.peers.arms import all_arms, arms_of
+from benchmarks.peers.jobs import JOBS
 from benchmarks.peers.processes import ROOT, TrialError
 from benchmarks.peers.trial import Plan, Trial
 
@@ -85,10 +86,11 @@ def run(arms, plan, shelf, limit, overlap):
 def parse():
     parser = argparse.ArgumentParser("benchmarks.peers", description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="the folder that holds MNIST/")
+    add("--data", type=Path, required=True, help="the folder that holds the data")
+    add("--job", choices=JOBS, default="mnist")
     add("--out", type=Path, default=ROOT / "runs" / "peers", help="for results and logs")
-    usual = [arm.name for arm in USUAL]
-    add("--arms", nargs="*", choices=ARMS, default=usual, metavar="ARM", help=", ".join(ARMS))
+    usual, names = [arm.name for arm in arms_of("mnist")[0]], all_arms("mnist")
+    add("--arms", nargs="*", choices=names, default=usual, metavar="ARM", help=", ".join(names))
     add("--again", action="store_true", help="measure these arms even if they are finished")
     add("--whole", action="store_true", help="run these arms to the target, extrapolating none")
     add("--alone", action="store_true", help="never overlap two arms")
@@ -106,24 +108,32 @@ def main():
     options = parse()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    plan = Plan(options.data.absolute(), options.devices, options.eval_steps, options.rounds)
-    shelf = Shelf(options.out.absolute(), plan)
+    plan = Plan(
+        options.job, options.data.absolute(), options.devices, options.eval_steps, options.rounds
+    )
+    shelf, known = Shelf(options.out.absolute() / plan.job, plan), all_arms(plan.job)
     shelf.folder.mkdir(parents=True, exist_ok=True)
 
     def finished(arm):
         result = shelf.get(arm)
-        return result and not options.again and (report.reached(result) or not options.whole)
+        return result and not options.again and (result["reached"] or not options.whole)
 
-    arms = [ARMS[name] for name in options.arms if not finished(ARMS[name])]
+    arms = [known[name] for name in options.arms if not finished(known[name])]
     if options.whole:
         arms = [replace(arm, rounds=None) for arm in arms]
     failed = run(arms, plan, shelf, options.limit, not options.alone)
 
-    results = {name: result for name, arm in ARMS.items() if (result := shelf.get(arm))}
+    results = {arm: result for arm in known.values() if (result := shelf.get(arm))}
     summaries = report.summarise(results)
-    figures = {"devices": plan.devices, "arms": summaries, "ratios": report.ratios(summaries)}
+    figures = {
+        "devices": plan.devices,
+        "arms": {arm.name: summary for arm, summary in summaries.items()},
+        "ratios": report.ratios(summaries, JOBS[plan.job]),
+    }
     (shelf.folder / "comparison.json").write_text(json.dumps(figures, indent=2))
-    (shelf.folder / "comparison.md").write_text(tables := report.markdown(summaries))
+    (shelf.folder / "comparison.md").write_text(
+        tables := report.markdown(summaries, JOBS[plan.job])
+    )
     print(f"\n{tables}\nWritten to {shelf.folder / 'comparison.md'} and comparison.json.")
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")

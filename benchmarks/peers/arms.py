@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-TARGET = 0.95
+from benchmarks.peers.jobs import JOBS
+
 RATE = 256_000 / 8
 ROUND_TRIP = 0.3
 STEPS = 4
-EPOCH = 19
 OURS = "flare-fl"
 
 
@@ -15,8 +15,11 @@ class Arm:
     name: str
     system: str
     steps: int = STEPS
+    uplink: str = ""
     quantisation: str = ""
     quick_polls: bool = False
+    tuned: bool = False
+    """It goes beyond what the tutorials do."""
     slow: bool = False
     rounds: int | None = None
     """Stop here, and take the rounds to the target from an arm that learns alike."""
@@ -29,39 +32,41 @@ class Arm:
     @property
     def learning(self):
         """Arms that agree in this compute the same models, so need the same rounds."""
-        return self.ours, self.steps, self.quantisation
-
-    @property
-    def tuned(self):
-        """Whether it goes beyond what the tutorials do."""
-        return self.steps > EPOCH or bool(self.quantisation) or self.quick_polls
+        return self.ours, self.steps, self.uplink, self.quantisation
 
 
 def slowed(arm, **changes):
     return replace(arm, name=f"{arm.name}-slow", slow=True, **changes)
 
 
-flare = Arm("flare", OURS)
-flare_epoch = Arm("flare-epoch", OURS, EPOCH)
-nvflare = Arm("nvflare", "nvflare")
-nvflare_small = Arm("nvflare-small", "nvflare", 10 * EPOCH, quantisation="adaquant")
-flower = Arm("flower", "Flower", rounds=2)
+def arms_of(name):
+    """The job's usual arms, and those that run only on request."""
+    job = JOBS[name]
+    # With the steps and the uplink that --every and --plan would choose, but with no waiting.
+    ours = [
+        Arm("flare", OURS),
+        Arm("flare-paced", OURS, 32, tuned=True),
+        Arm("flare-planned", OURS, 64, uplink="1kB", tuned=True),
+    ]
+    nvflare, flower = Arm("nvflare", "nvflare"), Arm("flower", "Flower", rounds=2)
+    small = Arm("nvflare-small", "nvflare", job.smallest, quantisation="adaquant", tuned=True)
+    usual = [
+        *ours,
+        nvflare,
+        Arm("nvflare-epoch", "nvflare", job.epoch),
+        Arm("nvflare-quick", "nvflare", job.quickest, quick_polls=True, tuned=True),
+        small,
+        flower,
+        Arm("flower-epochs", "Flower", job.smallest, tuned=True),
+        *map(slowed, (*ours, small)),
+        *(slowed(arm, rounds=2, mostly_waits=True) for arm in (nvflare, flower)),
+    ]
+    on_request = [
+        Arm("flare-supernode", f"{OURS} on SuperNodes", rounds=3),
+        Arm("flower-epoch", "Flower", job.epoch, rounds=2),
+    ]
+    return usual, on_request
 
-USUAL = [
-    flare,
-    flare_epoch,
-    nvflare,
-    Arm("nvflare-epoch", "nvflare", EPOCH),
-    Arm("nvflare-quick", "nvflare", 5 * EPOCH, quick_polls=True),
-    nvflare_small,
-    flower,
-    Arm("flower-epochs", "Flower", 10 * EPOCH),
-    *map(slowed, (flare, flare_epoch, nvflare_small)),
-    *(slowed(arm, rounds=2, mostly_waits=True) for arm in (nvflare, flower)),
-]
-ON_REQUEST = [
-    Arm("flare-supernode", f"{OURS} on SuperNodes", rounds=3),
-    Arm("flare-epochs", OURS, 5 * EPOCH),
-    Arm("flower-epoch", "Flower", EPOCH, rounds=2),
-]
-ARMS = {arm.name: arm for arm in USUAL + ON_REQUEST}
+
+def all_arms(job):
+    return {arm.name: arm for kind in arms_of(job) for arm in kind}

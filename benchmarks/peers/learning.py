@@ -1,4 +1,4 @@
-"""The peers' side of `mnist-cnn`: flare-fl's first model, data and batches, in plain PyTorch."""
+"""The peers' side of a job: flare-fl's model, data and batches, in plain PyTorch."""
 
 import json
 from pathlib import Path
@@ -6,32 +6,31 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
+from benchmarks.peers.jobs import JOBS
 from flare_client.training.data import draw_batches
-from flare_common import Site
 from flare_common.learning.randomness import seed_everything
-from flare_tasks import mnist_cnn
 
 SEED = 0
 BATCH_SIZE = 32
 LEARNING_RATE = 0.1
 
 
-def first_model():
+def first_model(job):
     seed_everything(SEED)
-    return mnist_cnn.model(Site())
+    return JOBS[job].task.model(JOBS[job].site())
 
 
 class Learner:
     """A tuned one steps as flare-fl does, and so is spared the imports of `torch.optim.SGD`."""
 
-    def __init__(self, data, index, count, tuned=False):
+    def __init__(self, job, data, index, count, tuned=False):
         self._index = index
-        self._model = first_model()
+        self._model = first_model(job)
         parameters = self._model.parameters()
         self._step = (
             self._bare_step if tuned else torch.optim.SGD(parameters, lr=LEARNING_RATE).step
         )
-        self.examples = mnist_cnn.train_data(Site(Path(data), index=index, count=count))
+        self.examples = JOBS[job].task.train_data(JOBS[job].site(data, index=index, count=count))
 
     def train(self, weights, round, steps):
         self._model.load_state_dict(weights)
@@ -52,17 +51,20 @@ class Learner:
 class Scorer:
     """Appends each round to `path`, in the form of flare-fl's metrics.jsonl."""
 
-    def __init__(self, data, path, every):
+    def __init__(self, job, data, path="", every=1):
         self._path, self._every = Path(path), every
-        self._model = first_model().eval()
-        self._images, self._labels = mnist_cnn.test_data(Site(Path(data))).tensors
+        self._model = first_model(job).eval()
+        self._images, self._labels = JOBS[job].task.test_data(JOBS[job].site(data)).tensors
 
     @torch.no_grad()
+    def accuracy(self, weights):
+        self._model.load_state_dict(weights)
+        right = self._model(self._images).argmax(1) == self._labels
+        return int(right.sum()) / len(right)
+
     def close_round(self, round, weights):
         record = {"round": round}
         if round % self._every == 0:
-            self._model.load_state_dict(weights)
-            right = self._model(self._images).argmax(1) == self._labels
-            record["metrics"] = {"accuracy": int(right.sum()) / len(right)}
+            record["metrics"] = {"accuracy": self.accuracy(weights)}
         with self._path.open("a") as lines:
             print(json.dumps(record), file=lines)

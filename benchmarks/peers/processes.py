@@ -33,13 +33,15 @@ class Processes:
         } | environment
 
     def start(self, name, program, *arguments):
+        # Like an Arm device beside an x86 server, a device computes with other kernels.
+        kernels = {"ATEN_CPU_CAPABILITY": "default"} if name.startswith("device") else {}
         with (self.folder / f"{name}.log").open("a") as log:
             self._started[name] = psutil.Popen(
                 [self._programs / program, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=self._environment,
+                env=self._environment | kernels,
                 cwd=self.folder,
                 start_new_session=True,
             )

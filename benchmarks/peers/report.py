@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from benchmarks.peers.arms import ARMS, EPOCH, STEPS, TARGET
+from benchmarks.peers.arms import STEPS
 
 GROWING = "seconds", "up", "down"
 MEASURES = [
@@ -11,28 +11,27 @@ MEASURES = [
     ("Slow-link time", "seconds", True),
 ]
 ANY = None
-PAIRINGS = [
-    ("the same steps", STEPS, STEPS),
-    ("our default, their one epoch", STEPS, EPOCH),
-    ("our default, their best", STEPS, ANY),
-    ("our best, their best", ANY, ANY),
-]
 
 
-def reached(result):
-    return (result["rounds"][-1]["accuracy"] or 0) >= TARGET
+def _pairings(job):
+    return [
+        ("the same steps", STEPS, STEPS),
+        ("our default, their one epoch", STEPS, job.epoch),
+        ("our default, their best", STEPS, ANY),
+        ("our best, their best", ANY, ANY),
+    ]
 
 
 def summarise(results):
-    needed = {ARMS[name].learning: len(r["rounds"]) for name, r in results.items() if reached(r)}
-    return {name: _summary(r, needed.get(ARMS[name].learning)) for name, r in results.items()}
+    needed = {arm.learning: len(r["rounds"]) for arm, r in results.items() if r["reached"]}
+    return {arm: _summary(result, needed.get(arm.learning)) for arm, result in results.items()}
 
 
 def _summary(result, needed):
     first, last = result["rounds"][0], result["rounds"][-1]
     later = last["round"] - 1
     each = {key: (last[key] - first[key]) / later for key in GROWING} if later else None
-    if reached(result):
+    if result["reached"]:
         needed, at_target = last["round"], {key: last[key] for key in GROWING}
     elif needed and each:
         at_target = {key: last[key] + (needed - last["round"]) * each[key] for key in GROWING}
@@ -46,25 +45,27 @@ def _summary(result, needed):
         "first_round": {key: first[key] for key in GROWING},
         "later_round": each,
         "at_target": at_target,
-        "extrapolated": not reached(result),
+        "extrapolated": not result["reached"],
         "memory": result["memory"],
         "processor_seconds": result["processor"],
     }
 
 
-def ratios(summaries):
+def ratios(summaries, job):
     """The best peer's cost over ours, for each measure and pairing that has both."""
     found = []
-    for (measure, key, slow), (pairing, our_steps, their_steps) in product(MEASURES, PAIRINGS):
+    for (measure, key, slow), (pairing, our_steps, their_steps) in product(
+        MEASURES, _pairings(job)
+    ):
         costs = {
-            ARMS[name]: summary["at_target"][key]
-            for name, summary in summaries.items()
-            if summary["at_target"] and ARMS[name].slow == slow
+            arm: summary["at_target"][key]
+            for arm, summary in summaries.items()
+            if summary["at_target"] and arm.slow == slow
         }
         ours, peer = _best(costs, True, our_steps), _best(costs, False, their_steps)
         if ours and peer:
             names = {"measure": measure, "pairing": pairing, "ours": ours.name, "peer": peer.name}
-            estimate = any(summaries[arm.name]["extrapolated"] for arm in (ours, peer))
+            estimate = any(summaries[arm]["extrapolated"] for arm in (ours, peer))
             found.append(names | {"ratio": costs[peer] / costs[ours], "extrapolated": estimate})
     return found
 
@@ -75,19 +76,19 @@ def _best(costs, ours, steps):
     return min(arms, key=costs.get, default=None)
 
 
-def markdown(summaries):
-    heads = ["Arm", "Steps", f"Rounds to {TARGET:.0%}", "Bytes up", "Bytes down", "Time"]
-    heads += ["To round 1", "A later round", "Rounds run", "Memory"]
-    arms = _table(heads, [_row(name, summary) for name, summary in summaries.items()])
+def markdown(summaries, job):
+    heads = ["Arm", "Steps", f"Rounds to {job.target:.0%}", "Bytes up", "Bytes down", "Time"]
+    heads += ["To round 1", "A later round", "Rounds run", "Processor", "Memory"]
+    arms = _table(heads, [_row(arm, summary) for arm, summary in summaries.items()])
     rows = [
         [*(r[key] for key in ("measure", "pairing", "ours", "peer")), _marked(r, r["ratio"], 1)]
-        for r in ratios(summaries)
+        for r in ratios(summaries, job)
     ]
     leads = _table(["Measure", "Pairing", "Our arm", "Best peer", "Peer / ours"], rows)
     return f"{arms}\n{leads}\nBytes are a device's mean. † Extrapolated from the rounds run.\n"
 
 
-def _row(name, summary):
+def _row(arm, summary):
     goal, each = summary["at_target"], summary["later_round"]
     if goal:
         costs = [_marked(summary, goal[key]) for key in ("rounds", "up", "down")]
@@ -95,10 +96,11 @@ def _row(name, summary):
     else:
         costs = ["not reached", "", "", ""]
     return [
-        *(name, ARMS[name].steps, *costs),
+        *(arm.name, arm.steps, *costs),
         f"{summary['first_round']['seconds']:.1f} s",
         f"{each['seconds']:.2f} s" if each else "",
         summary["rounds_run"],
+        f"{summary['processor_seconds']:.0f} s",
         f"{summary['memory'] / 1e9:.1f} GB",
     ]
 

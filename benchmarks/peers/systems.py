@@ -2,6 +2,7 @@
 
 import json
 
+from benchmarks.peers.jobs import JOBS
 from benchmarks.peers.processes import BIN, ROOT, Processes, TrialError
 from rigs.deployment import free_port
 from rigs.superlink import config_text
@@ -26,6 +27,7 @@ class System(Processes):
     def __init__(self, folder, arm, plan, port, ports):
         self.arm, self.plan, self.port, self.ports = arm, plan, port, ports
         super().__init__(folder, self.programs, self.environment(folder))
+        self.task = JOBS[plan.job]
         self.run_folder = folder / "run"
         self.eval_every = max(1, plan.eval_steps // arm.steps)
 
@@ -38,9 +40,17 @@ class System(Processes):
             self.run("warm-up", "python", "-c", WARM_UP, *self.packages)
             type(self).warm = True
 
+    def own_settings(self):
+        settings = {"steps": self.arm.steps, "eval_every": self.eval_every, "deadline": "10m"}
+        settings |= {"uplink": self.arm.uplink} if self.arm.uplink else {}
+        settings |= {"most_epochs": 2} if self.arm.tuned else {}
+        settings |= {f"task.{key}": value for key, value in self.task.options.items()}
+        return [f"{key}={value}" for key, value in settings.items()]
+
     def peer_settings(self):
         self.run_folder.mkdir(exist_ok=True)
         return {
+            "job": self.plan.job,
             "data": str(self.plan.data),
             "metrics": str(self.run_folder / "metrics.jsonl"),
             "devices": self.plan.devices,
@@ -61,10 +71,10 @@ class Flare(System):
     def start_server(self):
         self.start(
             "server",
-            *("flare-server", "run", "--task", "mnist-cnn", "--data", self.plan.data),
+            *("flare-server", "run", "--task", self.task.task_flag, "--data", self.plan.data),
             *("--run", self.run_folder, "--fleet", "fleet", "--min-devices", self.plan.devices),
             *("--listen", f"127.0.0.1:{self.port}", "--status", f"127.0.0.1:{free_port()}"),
-            *("--set", f"steps={self.arm.steps}", "--set", f"eval_every={self.eval_every}"),
+            *(f"--set={setting}" for setting in self.own_settings()),
         )
 
     def start_devices(self):
@@ -74,7 +84,7 @@ class Flare(System):
                 name,
                 *("flare-client", "--server", f"127.0.0.1:{port}", "--invite", "invite.log"),
                 *("--state", name, "--name", name, "--data", self.plan.data),
-                *("--partition", f"{index}/{self.plan.devices}"),
+                *("--partition", f"{index}/{self.plan.devices}", "--task", self.task.task_flag),
             )
 
 
@@ -123,13 +133,13 @@ class FlareOnSuperNodes(Flower):
 
     def run_config(self):
         return {
-            "task": "mnist-cnn",
+            "task": self.task.task_flag,
             "data": self.plan.data,
             "run": self.run_folder,
             "listen": "off",
             "status": f"127.0.0.1:{free_port()}",
             "min_devices": self.plan.devices,
-            "set": f"steps={self.arm.steps} eval_every={self.eval_every} deadline=10m",
+            "set": " ".join(self.own_settings()),
         }
 
     def node_config(self, index):
@@ -195,7 +205,7 @@ class Nvflare(System):
         return {
             "api_version": 3,
             "name": "peers",
-            "description": "FedAvg on mnist-cnn",
+            "description": "FedAvg",
             "participants": [participant | {"org": "peers"} for participant in participants],
             "builders": [{"path": f"nvflare.lighter.impl.{builder}"} for builder in builders],
         }

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.peers.arms import RATE, ROUND_TRIP, TARGET
+from benchmarks.peers.arms import RATE, ROUND_TRIP
+from benchmarks.peers.jobs import JOBS
 from benchmarks.peers.processes import TrialError
 from benchmarks.peers.systems import SYSTEMS
 from flare_lab.relay import Relay
@@ -21,6 +22,7 @@ SAY_EVERY = 20
 class Plan:
     """What all arms share."""
 
+    job: str
     data: Path
     devices: int
     eval_steps: int
@@ -32,7 +34,7 @@ class Trial(ExitStack):
         super().__init__()
         self.arm, self.folder = arm, folder
         self._plan, self._limit = plan, limit
-        self._rounds, self._relays = [], []
+        self._rounds, self._relays, self._reached = [], [], False
         self._memory = self._processor = self._sampled_at = self._said_at = 0
 
     @property
@@ -42,7 +44,8 @@ class Trial(ExitStack):
 
     @property
     def result(self):
-        return {"rounds": self._rounds, "memory": self._memory, "processor": self._processor}
+        usage = {"memory": self._memory, "processor": self._processor}
+        return {"rounds": self._rounds, "reached": self._reached} | usage
 
     def start(self):
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -66,11 +69,17 @@ class Trial(ExitStack):
         """Note the rounds that closed since the last call, and return whether the arm is done."""
         # The counts from before a round was seen to close hold none of the next round's download.
         traffic, self._traffic = self._traffic, self._count()
-        for record in records(self._system.run_folder)[len(self._rounds) :]:
-            accuracy = record.get("metrics", {}).get("accuracy")
-            closed = {"round": record["round"], "seconds": self._seconds(), "accuracy": accuracy}
+        lines = records(self._system.run_folder)
+        for line in lines[len(self._rounds) :]:
+            closed = {"round": line["round"], "seconds": self._seconds(), "accuracy": None}
             self._rounds.append(closed | traffic)
-            if (accuracy or 0) >= TARGET or record["round"] in (self._plan.rounds, self.arm.rounds):
+        for row, line in zip(self._rounds, lines, strict=False):
+            # flare-fl goes on while it evaluates, so a line may get its score later.
+            row["accuracy"] = line.get("metrics", {}).get("accuracy")
+            self._reached = (row["accuracy"] or 0) >= JOBS[self._plan.job].target
+            if self._reached or row["round"] in (self._plan.rounds, self.arm.rounds):
+                del self._rounds[row["round"] :]
+                row["seconds"] = self._seconds()
                 self._sample()
                 self._say()
                 return True

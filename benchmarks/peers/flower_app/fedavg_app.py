@@ -14,7 +14,7 @@ client = ClientApp()
 @server.main()
 def coordinate(grid, context):
     config = context.run_config
-    scorer = Scorer(config["data"], config["metrics"], config["eval-every"])
+    scorer = Scorer(config["job"], config["data"], config["metrics"], config["eval-every"])
 
     def close_round(round, arrays):
         if round:
@@ -22,7 +22,7 @@ def coordinate(grid, context):
 
     devices = config["devices"]
     strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes=devices, min_available_nodes=devices)
-    first = ArrayRecord(first_model().state_dict())
+    first = ArrayRecord(first_model(config["job"]).state_dict())
     strategy.start(grid, first, num_rounds=config["rounds"], evaluate_fn=close_round)
 
 
@@ -30,7 +30,7 @@ def coordinate(grid, context):
 def train(message, context):
     config, content = context.run_config, message.content
     index = context.node_config["partition-id"]
-    learner = Learner(config["data"], index, config["devices"], config["tuned"])
+    learner = Learner(config["job"], config["data"], index, config["devices"], config["tuned"])
     weights = content["arrays"].to_torch_state_dict()
     weights = learner.train(weights, content["config"]["server-round"], config["steps"])
     size = MetricRecord({"num-examples": len(learner.examples)})

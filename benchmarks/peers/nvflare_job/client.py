@@ -1,4 +1,4 @@
-"""The training script of each site: DATA DEVICES STEPS TUNED."""
+"""The training script of each site: JOB DATA DEVICES STEPS TUNED."""
 
 import sys
 
@@ -8,9 +8,9 @@ from benchmarks.peers.learning import Learner
 
 
 def main():
-    data, (devices, steps, tuned) = sys.argv[1], map(int, sys.argv[2:])
+    (job, data), (devices, steps, tuned) = sys.argv[1:3], map(int, sys.argv[3:])
     site.init()
-    learner = Learner(data, int(site.get_site_name().removeprefix("site-")), devices, tuned)
+    learner = Learner(job, data, int(site.get_site_name().removeprefix("site-")), devices, tuned)
     while site.is_running():
         task = site.receive()
         weights = learner.train(task.params, task.current_round + 1, steps)

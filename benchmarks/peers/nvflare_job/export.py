@@ -18,15 +18,26 @@ QUICK_CHECKS = 0.05
 
 
 def export(
-    job, *, data, metrics, devices, rounds, steps, tuned, eval_every, quantisation, quick_polls
+    folder,
+    *,
+    job,
+    data,
+    metrics,
+    devices,
+    rounds,
+    steps,
+    tuned,
+    eval_every,
+    quantisation,
+    quick_polls,
 ):
     recipe = FedAvgRecipe(
-        name=job.name,
+        name=folder.name,
         min_clients=devices,
         num_rounds=rounds,
-        model_persistor=ScoringPersistor(data, metrics, eval_every),
+        model_persistor=ScoringPersistor(job, data, metrics, eval_every),
         train_script=str(Path(__file__).with_name("client.py")),
-        train_args=shlex.join(map(str, (data, devices, steps, int(tuned)))),
+        train_args=shlex.join(map(str, (job, data, devices, steps, int(tuned)))),
         # A round's change has a narrower range than the weights, so it takes fewer bits.
         params_transfer_type=TransferType.DIFF if quantisation else TransferType.FULL,
         aggregator_data_kind=DataKind.WEIGHT_DIFF if quantisation else DataKind.WEIGHTS,
@@ -36,9 +47,9 @@ def export(
         recipe.add_client_input_filter(ModelDequantizer(), ["train"])
         recipe.add_client_output_filter(ModelQuantizer(quantisation), ["train"])
         recipe.add_server_input_filter(ModelDequantizer(), ["train"])
-    recipe.export(str(job.parent))
+    recipe.export(str(folder.parent))
     if quick_polls:
-        (path,) = job.glob("*/config/config_fed_server.json")
+        (path,) = folder.glob("*/config/config_fed_server.json")
         config = json.loads(path.read_text())
         config["server"] = {"task_request_interval": QUICK_REQUESTS}
         config["workflows"][0]["args"]["task_check_period"] = QUICK_CHECKS

@@ -10,14 +10,19 @@ from benchmarks.peers.learning import Scorer, first_model
 
 
 class ScoringPersistor(ModelPersistor):
-    def __init__(self, data, metrics, eval_every):
+    def __init__(self, job, data, metrics, eval_every):
         super().__init__()
         # The job's export finds the arguments by these names.
-        self.data, self.metrics, self.eval_every = data, metrics, eval_every
+        self.job, self.data, self.metrics, self.eval_every = job, data, metrics, eval_every
 
     def load_model(self, fl_ctx):
-        self._scorer, self._rounds = Scorer(self.data, self.metrics, self.eval_every), count(1)
-        arrays = {name: tensor.numpy() for name, tensor in first_model().state_dict().items()}
+        self._scorer, self._rounds = (
+            Scorer(self.job, self.data, self.metrics, self.eval_every),
+            count(1),
+        )
+        arrays = {
+            name: tensor.numpy() for name, tensor in first_model(self.job).state_dict().items()
+        }
         return make_model_learnable(arrays, {})
 
     def save_model(self, model, fl_ctx):
