@@ -19,6 +19,8 @@ class Job:
     smallest: int
     options: Mapping[str, object] = field(default_factory=dict)
     installed_as: str = ""
+    clip: float | None = None
+    """For the peers' gradients, where they learn nothing without it."""
 
     @property
     def task(self):
@@ -42,5 +44,6 @@ JOBS = {
         "benchmarks.accuracy.cifar_cnn",
         *(0.45, 63, 63, 189),
         {"examples": 20_000, "test_examples": 2000, "width": 0.5},
+        clip=2,
     ),
 }

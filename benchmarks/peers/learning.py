@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import clip_grad_norm_
 
 from benchmarks.peers.jobs import JOBS
 from flare_client.training.data import draw_batches
@@ -24,7 +25,7 @@ class Learner:
     """A tuned one steps as flare-fl does, and so is spared the imports of `torch.optim.SGD`."""
 
     def __init__(self, job, data, index, count, tuned=False):
-        self._index = index
+        self._index, self._clip = index, JOBS[job].clip
         self._model = first_model(job)
         parameters = self._model.parameters()
         self._step = (
@@ -39,6 +40,8 @@ class Learner:
             images, labels = self.examples[rows]
             self._model.zero_grad()
             cross_entropy(self._model(images), labels).backward()
+            if self._clip:
+                clip_grad_norm_(self._model.parameters(), self._clip)
             self._step()
         return self._model.state_dict()
 

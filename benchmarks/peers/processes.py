@@ -23,6 +23,7 @@ class Processes:
         self._programs = programs
         self._started = {}
         self._family = set()
+        self._held = False
         self._environment = {
             "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
@@ -55,6 +56,13 @@ class Processes:
             raise TrialError(f"{name} took over {PATIENCE} s") from None
         self.check()
         del self._started[name]
+
+    def hold_devices(self, held):
+        if held != self._held:
+            self._held = held
+            for name, process in self._started.items():
+                if name.startswith("device"):
+                    process.suspend() if held else process.resume()
 
     def check(self):
         for name, process in self._started.items():

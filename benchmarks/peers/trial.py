@@ -83,6 +83,9 @@ class Trial(ExitStack):
                 self._sample()
                 self._say()
                 return True
+        # A peer's rounds wait for its evaluation. Ours would go on, and starve it of the cores.
+        due = self._rounds[self._system.eval_every - 1 :: self._system.eval_every]
+        self._system.hold_devices(any(row["accuracy"] is None for row in due))
         if self._seconds() > self._sampled_at + USAGE_EVERY:
             self._sample()
             self._check()

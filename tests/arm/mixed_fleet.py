@@ -67,11 +67,14 @@ def main(root, rounds):
         assert (server.wait(120), x86.wait(120)) == (0, 0)
 
         assert [record["devices"] for record in fleet.records()] == [2] * rounds
+        sent_down = fleet.records()[0]["down_bytes"]
+        assert sent_down < 5000, "a device could not build the first model from its seed"
         model = bits(fleet.run / "model.safetensors")
         assert bits(folder / "arm.safetensors") == model, "the Arm device's model differs"
         assert bits(folder / "x86.safetensors") == model, "the x86 device's model differs"
         peak, saved = usage.ru_maxrss * 1024, (folder / "arm" / "run.safetensors").stat().st_size
         print(f"After {rounds} rounds of both devices, the three models match bit for bit.")
+        print(f"Weights downloaded to join: {format_size(sent_down)}")
         print(f"Install: {format_size(disk_use(root / 'opt/flare'))}")
         print(f"Peak memory, with the emulator's own: {format_size(peak)}")
         print(f"One save: {format_size(saved)}; every 10 minutes, {format_size(144 * saved)} a day")
