@@ -64,8 +64,13 @@ def ours(model, data, folder):
     task, site = Task(lambda site: model(), lambda site: data), Site(state=folder / "task")
     learner = open_task_learner(task, site, None, wire.Brief(), settings)
     learner = Protection().protect(learner, settings, b"run", folder)
-    learner.hear(wire.Train(privacy={"rounds": 100, "rounds_left": 100}))
-    return lambda: learner.train(1, settings, ())
+    left = [*range(1, 101)]
+
+    def round():
+        learner.hear(wire.Train(privacy={"rounds": 100, "rounds_left": left.pop()}))
+        learner.train(100 - len(left), settings, ())
+
+    return round
 
 
 def measure(side, name):

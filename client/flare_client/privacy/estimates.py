@@ -8,8 +8,6 @@ from torch import Tensor
 
 from flare_common.privacy.budget import steered
 
-CLIP_SHARE = 0.25
-"""Of the highest that the median norm has been. Falling with it would magnify what is learnt."""
 SETTLING_STEPS = 40
 SIGNIFICANT = 5.0
 """Standard deviations."""
@@ -43,8 +41,9 @@ class Estimates:
     """While the estimates settled. A model that is going astray has an ever longer one."""
 
     @property
-    def clip(self) -> float:
-        return CLIP_SHARE * max(self.norm, self.highest_norm)
+    def scale(self) -> float:
+        """For the clip. One that fell with the median would magnify what is learnt already."""
+        return max(self.norm, self.highest_norm)
 
     @property
     def safe_reach(self) -> float:

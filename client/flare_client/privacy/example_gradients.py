@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad_and_value, vmap
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset, default_collate
 
 from flare_common.errors import UnfitError
@@ -46,6 +47,16 @@ class _Loss(nn.Module):
 
     def forward(self, batch: Any) -> Tensor:
         return self._task.loss_of(self.model, batch).reshape(())
+
+
+class _UsualMemoryFormat(TorchFunctionMode):
+    """`vmap` refuses channels last, which changes no value."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+            kwargs = kwargs | {"memory_format": torch.contiguous_format}
+        return func(*args, **kwargs)
 
 
 class ExampleGradients:
@@ -86,7 +97,7 @@ class ExampleGradients:
         self._rows_by_inputs = CHUNK_INPUTS // max(size, 1)
         detached = {name: parameter.detach() for name, parameter in self.parameters.items()}
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _UsualMemoryFormat():
                 each = vmap(grad_and_value(self._loss_at), (None, 0), randomness="different")
                 parts, losses = each(detached, batches)
         except Exception:

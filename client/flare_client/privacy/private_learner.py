@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from flare_client.privacy.estimates import SIGNIFICANT, Estimates, Tallies
 from flare_client.privacy.example_gradients import ExampleGradients
 from flare_client.privacy.spending import Spending
-from flare_client.privacy.stride import agreement, plain_rate, stride_for, warmth
+from flare_client.privacy.stride import agreement, clip_for, plain_rate, stride_for, warmth
 from flare_client.training.learner import Learner, SittingOut, Trained
 from flare_client.training.task_learner import TaskLearner
 from flare_common.algorithms.base import Guide
@@ -95,7 +95,10 @@ class PrivateLearner(Learner):
     ) -> Tallies:
         """Give each parameter its noised gradient, and return the noised tallies."""
         estimates, parameters = self._estimates, self._gradients.parameters.values()
-        clip = settings.privacy_clip or estimates.clip
+        batch, noise = mechanism.rate * estimates.usable_count, sum_spread(mechanism.noise)
+        all_steps, gain = self._spending.all_steps(settings), 1.0
+        run_noise = noise / batch * math.sqrt(all_steps / self._spending.fleet)
+        clip = settings.privacy_clip or clip_for(estimates.scale, run_noise)
         total = NoisySum([parameter.shape for parameter in parameters], TALLIES, clip)
         for found in self._gradients.of(source, rows, settings.batch_size):
             self._learner.check_going_on()
@@ -104,10 +107,7 @@ class PrivateLearner(Learner):
                 total.add(found.parts)
         sums, noised = total.release(mechanism.noise, generator)
 
-        batch, gain = mechanism.rate * estimates.usable_count, 1.0
         if rate := plain_rate(self._own_optimizers, settings.steps):
-            noise, all_steps = sum_spread(mechanism.noise), self._spending.all_steps(settings)
-            run_noise = noise / batch * math.sqrt(all_steps / self._spending.fleet)
             agreed = agreement(sums, clip, batch, noise)
             stride = stride_for(estimates.safe_reach, run_noise, agreed)
             gain = stride * warmth(estimates.steps + 1, all_steps) / (rate * clip)

@@ -1,4 +1,4 @@
-"""How far a private SGD step goes. A rate that suits exact gradients is no guide under noise."""
+"""The clip, and how far an SGD step goes. A rate for exact gradients is no guide under noise."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,20 @@ from torch.optim import Optimizer
 from flare_client.training.optimizers import groups_of
 from flare_common.model.torch_internals import PlainSGD
 
+QUIET, LEAST_CLIP = 0.03, 0.25
+"""With this much noise the clip is the usual norm. With more it shrinks, down to this share."""
 NOISE_POWER = 1.5
 """At 1, a run's noise would always move each weight by one reach. Quiet runs gain from more."""
 AGREED_REACH = 0.3
 """The stride, in reaches, where the examples' clipped gradients all agree."""
-LONGEST_REACH = 100.0
+LONGEST_REACH = 300.0
 WARM_UP, WARM_UP_SHARE = 20, 0.1
 """Strides grow over so many steps, or this share of the run's, while the estimates settle."""
+
+
+def clip_for(scale: float, run_noise: float) -> float:
+    """A lower clip gives more signal for the noise, but distorts the loss."""
+    return scale * min(max(QUIET / run_noise, LEAST_CLIP), 1)
 
 
 def agreement(sums: Sequence[Tensor], clip: float, batch: float, noise: float) -> float:

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import TensorDataset
 
 from flare_client.privacy.example_gradients import ExampleGradients
 from flare_common import Site, Task
+from flare_tasks import mnist_cnn
 from rigs import tiny_task
 
 POINTS = tiny_task.points(6, 0)
@@ -87,6 +89,13 @@ def test_each_gradient_is_that_of_a_fresh_model_on_that_example_alone(name):
         task.loss_of(model, task.collate([task.train_data(Site())[row]])).backward()
         alone = torch.cat([p.grad.to_dense().flatten() for p in model.parameters()])
         torch.testing.assert_close(found, alone)
+
+
+def test_a_model_with_channels_last_is_still_worked_in_batches():
+    images = TensorDataset(torch.rand(6, 1, 28, 28), POINTS.tensors[1])
+    task = Task(lambda site: mnist_cnn.model(Site(options={"width": 0.1})), lambda site: images)
+    gradients = ExampleGradients(task, task.weights_of(task.seeded_model(Site(), 0), Site()))
+    assert [len(found.norms) for found in gradients.of(images, range(6), 6)] == [6]
 
 
 def test_an_example_that_fails_or_is_not_finite_changes_no_other(caplog):
