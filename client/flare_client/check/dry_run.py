@@ -14,6 +14,7 @@ from flare_client.link.grpc_stream import Lost
 from flare_client.link.handshake import WrongServer
 from flare_client.link.responder import Answer
 from flare_client.options import Options
+from flare_client.privacy.protecting import Protection
 from flare_client.rounds.device import Device
 from flare_client.rounds.store import Store
 from flare_client.training.learner import Learner, SittingOut
@@ -26,6 +27,9 @@ from flare_common.protocol.link import TIMING
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
 from flare_common.task import load_task
+
+ROUNDS = 200
+"""A private step's batch depends on the length of the run."""
 
 
 class _Briefed(Exception):
@@ -88,11 +92,14 @@ class DryRun:
         self._answer(wire.Request(brief=brief).SerializeToString())
         run = self._device.run
         assert run is not None
+        job = wire.Train(loss_ratio=1, privacy=wire.Privacy(rounds=ROUNDS, rounds_left=ROUNDS))
+        if objection := Protection(self._options.max_epsilon).objection(run.learner):
+            return f"The device would sit out: {objection}.", "note"
         try:
             # The first round also pays for loading the data and more of torch.
             for _ in range(2):
                 began = time.monotonic()
-                update = run.train(wire.Train(loss_ratio=1), lambda: None).update
+                update = run.train(job, lambda: None).update
                 run.replica.round += 1
         except SittingOut as excuse:
             return f"The device would sit out: {excuse}. Is --data right?", "note"

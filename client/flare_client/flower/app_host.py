@@ -65,7 +65,7 @@ class AppHost:
         self._enter_run(message.metadata.run_id)
         node = message.metadata.dst_node_id
         try:
-            if excuse := self._device.protection.objection(None) or self._device.objection(0):
+            if excuse := self._device.protection.objection() or self._device.objection(0):
                 reply = Message(Error(ErrorCode.NODE_UNAVAILABLE, excuse), reply_to=message)
             else:
                 context = replace(self._context, node_id=node, run_config=run_config)

@@ -187,7 +187,7 @@ def flare_mod(message: Message, context: Context, call_next: Handler) -> Message
     """
     frame = frame_in(message)
     if frame is None:
-        if objection := protection_of(context).objection(None):
+        if objection := protection_of(context).objection():
             raise FlareError(f"This node sits out: {objection}.")
         return call_next(message, context)
     return answer_as_node(

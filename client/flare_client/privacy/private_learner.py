@@ -37,6 +37,8 @@ MOSTLY_FAILING = "most of its examples fail, and its own log says why"
 class PrivateLearner(Learner):
     """Stands in for a task's learner when the run protects each example."""
 
+    protects_examples = True
+
     def __init__(self, learner: TaskLearner, spending: Spending) -> None:
         self.weights, self.task_digest = learner.weights, learner.task_digest
         self._learner, self._spending = learner, spending

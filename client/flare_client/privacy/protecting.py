@@ -21,12 +21,11 @@ class Protection:
     simulated: bool = False
     """Its work is replayed after a kill, so it must draw the same noise and count it once."""
 
-    def objection(self, unit: str | None) -> str:
-        """To a run that protects this unit, or nothing."""
-        if self.max_epsilon is None or unit == "example":
+    def objection(self, learner: Learner | None = None) -> str:
+        """It goes by what would do the work, and not by what the server says."""
+        if self.max_epsilon is None or (learner and learner.protects_examples):
             return ""
-        lack = "the run trusts its server to add the noise" if unit else "the run has no --epsilon"
-        return f"its owner has set --max-epsilon, and {lack}"
+        return "its owner has set --max-epsilon, and the run does not protect each example"
 
     def protect(
         self, learner: Learner, settings: TrainingSettings, run: bytes, folder: Path

@@ -168,7 +168,7 @@ class Device:
         name = self.name or "This device"
         try:
             job = request.WhichOneof("job")
-            if job not in (None, "finish") and (refusal := self.protection.objection(self._unit)):
+            if job not in (None, "finish") and (refusal := self.protection.objection(run.learner)):
                 raise SittingOut(refusal)
             match job:
                 case "train":

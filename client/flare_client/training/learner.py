@@ -37,6 +37,7 @@ class Learner(Protocol):
 
     weights: Weights
     task_digest: str = ""
+    protects_examples: bool = False
 
     def state(self) -> dict[str, Any]:
         """What to save with the device's state: tensors and plain values, in lists and dicts."""

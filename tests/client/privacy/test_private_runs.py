@@ -64,6 +64,14 @@ def test_a_simulation_learns_and_shows_its_epsilon_everywhere(tmp_path, monkeypa
         assert told == {"epsilon": epsilon, "delta": 1e-5, "unit": "example"}
 
 
+def test_with_only_validation_data_a_run_ends_with_nothing_scored(tmp_path):
+    task = replace(TINY, test_data=None, validation_data=tiny_task.train_data)
+    result = flare_lab.simulate(task, 1, run=tmp_path, progress=False, **QUICK)
+    assert not any(line.get("metrics") for line in result.history)
+    assert "Nothing scored yet" in as_text(RunReader(tmp_path).read())
+    assert (tmp_path / "model.safetensors").exists()
+
+
 def test_a_killed_simulation_replays_its_noise_and_counts_it_once(tmp_path, monkeypatch):
     def kill(record):
         if record["round"] == 2:
@@ -153,8 +161,8 @@ def briefing(rig):
 def test_the_owners_limit_holds_over_all_runs(tmp_path, secrets):
     with Rig(tmp_path, 1, TINY) as rig:
         rig.boot(0, protection=Protection(3))
-        assert "has no --epsilon" in excuse_of(rig, name="plain", epsilon=None)
-        assert "trusts its server" in excuse_of(rig, name="device", privacy_unit="device")
+        assert "does not protect" in excuse_of(rig, name="plain", epsilon=None)
+        assert "does not protect" in excuse_of(rig, name="device", privacy_unit="device")
         assert "--max-epsilon is 3" in excuse_of(rig, name="greedy", epsilon=3.2)
         assert "--max-epsilon is 3" in excuse_of(rig, name="loose", epsilon=2, delta=0.05)
         assert not (tmp_path / "device-0" / LEDGER).exists()
@@ -207,6 +215,24 @@ class LowRank(nn.Module):
 
     def forward(self, inputs):
         return self.base(inputs) + self.scale * self.up(self.down(torch.dropout(inputs, 0.1, True)))
+
+
+def test_the_count_follows_data_that_grows(tmp_path, secrets):
+    data = [*zip(*tiny_task.points(300, 1).tensors, strict=True)]
+    with Rig(tmp_path, 1, replace(TINY, train_data=lambda site: data)) as rig:
+        assert rig.serve(epsilon=8, rounds=8).until(2).record_of(0).examples in range(250, 350)
+        data *= 4
+        assert rig.until().record_of(0).examples in range(1000, 1400)
+
+
+def test_a_regression_learns_in_any_unit(tmp_path, secrets):
+    inputs = torch.randn(2000, 4, generator=torch.Generator().manual_seed(0))
+    prices = TensorDataset(inputs, 1e5 * (2 + inputs[:, :1]))
+    parts = lambda site: nn.Linear(4, 1), lambda site: prices, lambda site: prices
+    task = Task(*parts, loss=lambda model, batch: (model(batch[0]) - batch[1]).square().mean())
+    with Rig(tmp_path, 1, task) as rig:
+        lines = rig.serve(epsilon=3, rounds=30, eval_every=30).until().records()
+    assert lines[-1]["metrics"]["loss"] ** 0.5 < 1e4
 
 
 @pytest.mark.parametrize(
