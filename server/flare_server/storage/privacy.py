@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 USUAL_ROUNDS = 200
 MOST_MECHANISMS = 4096
+SETTLING_ROUNDS = 10
+"""Until then a device is still finding its scale, so its earlier updates are no yardstick."""
 
 
 def fit_for_privacy(

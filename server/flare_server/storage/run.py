@@ -102,6 +102,8 @@ class Run:
         )
         contributions = [arrived[device] for device in devices]
         discounts = [self.settings.suspect_weight if d.discounted else 1.0 for d in devices]
+        if self.settings.protects_examples and self.round < privacy.SETTLING_ROUNDS:
+            facts.usual_norm = 0
         updates, facts.usual_norm = weigh(
             contributions, discounts, model.algorithm, facts.usual_norm, facts.peak_norm
         )
