@@ -47,12 +47,15 @@ def train_data(site):
 class Puppet:
     """A device that claims to hold whatever it is sent."""
 
-    def __init__(self, payloads):
+    def __init__(self, payloads, briefed=False):
         self._payloads = payloads
-        self._briefed = False
+        self._briefed = briefed
         self._round = 0
 
     async def answer(self, frame):
+        return Answer(self.reply(frame))
+
+    def reply(self, frame):
         request = wire.Request.FromString(frame)
         reply = wire.Reply(ticket=request.ticket)
         job = request.WhichOneof("job")
@@ -69,7 +72,7 @@ class Puppet:
             )
         else:
             reply.done.SetInParent()
-        return Answer(reply.SerializeToString())
+        return reply.SerializeToString()
 
 
 def updates(weights, count, uplink=UPLINK):

@@ -17,6 +17,7 @@ from flare_common.task import Task
 from flare_server.fleet.of_run import fleet_of_run
 from flare_server.gateway.broker.address import Broker
 from flare_server.gateway.gateway import Gateway
+from flare_server.gateway.process import expect_devices
 from flare_server.progress import log_ending, watched
 from flare_server.rounds.coordinator import Coordinator
 from flare_server.rounds.poll import Turn
@@ -32,7 +33,9 @@ from flare_server.transport import Event, Transport
 log = logging.getLogger(__name__)
 
 STOP_CHECK = 0.2
-SAVE_DEVICES_EVERY = 2.0
+SAVE_EVERY, LONGEST_UNSAVED = 2.0, 60.0
+DEVICES_SAVED_A_SECOND = 500
+"""For status, between the rounds, which save them all."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ class Server:
         self.stop = stop or threading.Event()
         self.inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.routes: dict[int, Transport] = {}
-        self._save_at = 0.0
+        self._save_at, self._devices_saved = 0.0, _clock()
+        self._round_saved = self.run.round
         self._gateways = [transport for transport in transports if isinstance(transport, Gateway)]
         for transport in transports:
             transport.limit_frames(coordinator.frame_limit)
@@ -90,10 +94,7 @@ class Server:
             events = [] if coordinator.turn else self.events(coordinator.wake_at - _clock())
             self.send(coordinator.step(events))
             if _clock() >= self._save_at:
-                states = (state for gateway in self._gateways for state in gateway.states())
-                self.run.journal.facts.gateways = [*map(asdict, states)]
-                self.run.save()
-                self._save_at = _clock() + SAVE_DEVICES_EVERY
+                self._save()
             if coordinator.turn:
                 return coordinator.turn
         return None
@@ -114,6 +115,21 @@ class Server:
             batches[self.routes[node]].append((node, frame))
         for transport, batch in batches.items():
             transport.send(batch)
+
+    def _save(self) -> None:
+        run, now = self.run, _clock()
+        expect_devices(len(run.devices))
+        states = (state for gateway in self._gateways for state in gateway.states())
+        run.journal.facts.gateways = [*map(asdict, states)]
+        if self._round_saved != run.round:
+            self._round_saved, self._devices_saved = run.round, now - SAVE_EVERY
+        wait = min(len(run.devices.unsaved) / DEVICES_SAVED_A_SECOND, LONGEST_UNSAVED)
+        if wait <= SAVE_EVERY or now >= self._devices_saved + wait:
+            run.save()
+            self._devices_saved = now
+        else:
+            run.journal.save()
+        self._save_at = _clock() + SAVE_EVERY
 
     def _deliver(self, transport: Transport, event: Event) -> None:
         self.routes[event.node] = transport

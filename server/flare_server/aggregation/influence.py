@@ -1,5 +1,6 @@
 """How much each device may count: by its data, and never by an absurd claim."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
@@ -56,7 +57,7 @@ def weigh(
 
 
 def norm(update: Entries) -> float:
-    return float(np.sqrt(np.einsum("i,i", update.values, update.values, dtype=np.float64)))
+    return math.sqrt(np.einsum("i,i", update.values, update.values, dtype=np.float64))
 
 
 def weights_by_examples(examples: Sequence[float]) -> list[float]:

@@ -11,7 +11,8 @@ if sys.platform != "win32":  # Windows sets no limit on sockets.
     import resource
 
 _SPARE_FILES = 256
-_OBJECTS_A_STREAM = 50
+_OBJECTS_A_DEVICE, _MOST_OBJECTS = 50, 1_000_000
+_devices = 0
 
 
 @cache
@@ -24,9 +25,18 @@ def dedicate_process() -> None:
     # A round replaces a few objects for every stream. At its usual threshold the collector then
     # walks all streams again and again, which doubles the round's processor time.
     usual = gc.get_threshold()[0]
-    gc.callbacks.append(
-        lambda *_: gc.set_threshold(max(usual, _OBJECTS_A_STREAM * len(Stream.alive)))
-    )
+
+    def fit_threshold(*_: object) -> None:
+        objects = _OBJECTS_A_DEVICE * max(len(Stream.alive), _devices)
+        gc.set_threshold(max(usual, min(objects, _MOST_OBJECTS)))
+
+    gc.callbacks.append(fit_threshold)
+
+
+def expect_devices(count: int) -> None:
+    """Tell a dedicated process of its run's devices, whose streams may be elsewhere."""
+    global _devices
+    _devices = count
 
 
 def most_connections(limits: Limits) -> int:

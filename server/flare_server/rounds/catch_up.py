@@ -4,8 +4,8 @@ Blocks come from the live model, each request bringing the deltas since the last
 has downloaded so stays current, and a download resumes from whatever its digests show.
 """
 
-from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from flare_server.storage.run import Run
 
 DELTAS_PER_REQUEST = 16
 """A request may always hold as much as this many deltas, or a device could never gain on them."""
+SHARED_BYTES = 64_000_000
 
 
 @dataclass(slots=True)
@@ -26,7 +27,8 @@ class CatchUp:
     round: int
     """The replica's, once it has applied what was sent."""
     chunk: int
-    missing: deque[int] = field(default_factory=deque)
+    missing: list[int] = field(default_factory=list)
+    """Blocks, the next one last."""
     expected: Digests | None = None
     """The blocks' digests at that round."""
 
@@ -39,7 +41,7 @@ class CatchUp:
             deltas, self.round = [], run.round
             # Where all of it fits, asking which blocks differ would only cost a round trip.
             fits = 4 * layout.size <= room
-            self.missing = deque(range(len(layout.block_starts) if fits else 0))
+            self.missing = [*reversed(range(len(layout.block_starts) if fits else 0))]
         request.deltas.extend(deltas)
         request.round = self.round = self.round + len(deltas)
         size = sum(map(len, deltas))
@@ -48,7 +50,7 @@ class CatchUp:
         room += size
         grids = grids_in(run.brief, layout) if self.missing else {}
         while self.missing and size < room:
-            block = write_block(model.replica, self.missing.popleft(), grids)
+            block = write_block(model.replica, self.missing.pop(), grids)
             request.blocks.append(block)
             size += len(block.data) + len(block.codes)
         request.blocks_left = len(self.missing)
@@ -60,7 +62,7 @@ class CatchUp:
         differing = np.flatnonzero(read_digests(digests, run.layout) != self.expected)
         if self.expected is None or not len(differing):
             raise ValueError("the digests show no difference")
-        self.missing = deque(differing.tolist())
+        self.missing = differing[::-1].tolist()
 
     def _deltas(self, run: Run, room: int) -> list[bytes] | None:
         if self.round == run.round:
@@ -71,3 +73,36 @@ class CatchUp:
         if size is None or size > 4 * run.layout.size:
             return None
         return run.journal.deltas_after(self.round, room)
+
+
+class Step(NamedTuple):
+    """The part of a request that brings a replica nearer to the model, serialised."""
+
+    fields: bytes
+    size: int
+    """Of its payload."""
+    expected: Digests | None
+    """None unless it is the last, and carries the digest."""
+
+
+class Steps:
+    """Devices that lack the same deltas share one step, which is made once a round."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._round, self._room = -1, 0
+        self._shared: dict[tuple[int, int], Step] = {}
+
+    def next_for(self, catch_up: CatchUp) -> Step:
+        run, key, by_deltas = self._run, (catch_up.round, catch_up.chunk), not catch_up.missing
+        if self._round != run.round:
+            self._round, self._room, self._shared = run.round, SHARED_BYTES, {}
+        if by_deltas and (step := self._shared.get(key)):
+            catch_up.round, catch_up.expected = self._round, step.expected
+            return step
+        size = catch_up.fill(request := wire.Request(), run)
+        last = request.HasField("digest")
+        step = Step(request.SerializeToString(), size, catch_up.expected if last else None)
+        if by_deltas and last and not request.blocks and size <= self._room:
+            self._shared[key], self._room = step, self._room - size
+        return step

@@ -62,7 +62,9 @@ class Coordinator:
         for event in events:
             self.poller.handle(event)
         if go_on:
+            self.poller.sessions.ask_those_due()
             self._go_on()
+            self.wake_at = min(self.wake_at, self.poller.sessions.spread.next_due)
         frames, self.poller.sessions.outbox = self.poller.sessions.outbox, []
         return frames
 

@@ -26,10 +26,11 @@ class Deadlines:
         invited: set[DeviceRecord] | None,
     ) -> None:
         self._fixed = settings.deadline
-        self._ready = ready
-        self._asked = {d: s for d, s in ready.items() if invited is None or d in invited}
+        self.asked = (
+            dict(ready) if invited is None else {d: ready[d] for d in invited if d in ready}
+        )
         self._grace = grace_at(settings.every)
-        times = _last_times(self._asked) or _last_times(ready)
+        times = _last_times(self.asked) or _last_times(ready)
         self._typical = median_low(times) if times else None
 
     def awaited(self, now: float) -> set[DeviceRecord]:
@@ -37,17 +38,17 @@ class Deadlines:
         return self.not_overdue(now, math.inf if blind else self.for_training())
 
     def not_overdue(self, now: float, deadline: float) -> set[DeviceRecord]:
-        return {d for d, s in self._asked.items() if not (s.busy and now - s.asked_at >= deadline)}
+        return {d for d, s in self.asked.items() if not (s.busy and now - s.asked_at >= deadline)}
 
     def late(self) -> set[DeviceRecord]:
         """Those who have missed the deadline three times running, so are no longer waited for."""
         deadline = self.for_training()
-        return {device for device, session in self._ready.items() if session.always_over(deadline)}
+        return {device for device, session in self.asked.items() if session.always_over(deadline)}
 
     def for_evaluation(self) -> float:
         """Evaluating may read all of a device's data, and a whole figure needs the slowest too."""
         # The journal's times, which outlast a restart of the server or of a link.
-        times = [device.seconds for device in self._asked] or [0.0]
+        times = [device.seconds for device in self.asked] or [0.0]
         typical = EVALUATION_SLACK * median_low(times)
         return max(BLIND_DEADLINE, self._fixed or 0, typical, SLACK * max(times))
 
@@ -57,7 +58,7 @@ class Deadlines:
             return self._fixed
         if self._typical is not None:
             return max(SHORTEST_DEADLINE, self._grace, SLACK * self._typical)
-        half = so_far and 2 * len(so_far) >= len(self._asked)
+        half = so_far and 2 * len(so_far) >= len(self.asked)
         median = so_far[(len(so_far) - 1) // 2] if so_far else 0
         return max(SHORTEST_DEADLINE if half else BLIND_DEADLINE, self._grace, SLACK * median)
 

@@ -80,6 +80,10 @@ class Polls:
     def close(self) -> None:
         self.current = None
 
+    @property
+    def trains(self) -> bool:
+        return self.current is not None and self.current.job == "train"
+
     def wanted_from(self, device: DeviceRecord) -> Poll | None:
         """The open poll, if the device owes it an answer."""
         poll = self.current
@@ -96,23 +100,23 @@ class Polls:
 
     def take(self, device: DeviceRecord, poll: Poll, reply: wire.Reply, seconds: float) -> bool:
         """Take in the answer to `poll`, which may have closed. Returns whether it is an update."""
-        size = len(reply.update.payload) + payload_bytes(reply.buffers)
-        self.count_traffic(device, up=size + reply.scores.ByteSize())
-        roster, arrived = self._run.devices, False
-        if reply.HasField("failure"):
+        roster, outcome, arrived = self._run.devices, reply.WhichOneof("outcome"), False
+        if outcome == "update":
+            arrived = self._take_update(device, poll, reply.update, seconds)
+        elif outcome == "failure":
             self.blame(device, reply.failure.text)
-        elif reply.HasField("skipped"):
+        elif outcome == "skipped":
             if poll.job == "train":
                 device.note = printable(reply.skipped)
                 roster.conclude(device, "sitting out")
         elif poll.job == "finish":
             device.finished = poll.round
             roster.conclude(device, "finished")
-        elif poll.job == "train":
-            arrived = self._take_update(device, poll, reply.update, seconds)
+        else:
+            self.count_traffic(device, up=payload_bytes(reply.buffers) + reply.scores.ByteSize())
         # A late update counts in the open round, and late buffers serve if the model is the same.
         now = self.current
-        still_good = arrived or (reply.HasField("buffers") and poll.round == self._run.round)
+        still_good = arrived or (outcome == "buffers" and poll.round == self._run.round)
         if now and (now is poll or (now.job == poll.job and still_good)):
             now.answers[device] = reply
             self.excuse(device)
@@ -159,24 +163,25 @@ class Polls:
     def _take_update(
         self, device: DeviceRecord, poll: Poll, update: wire.Update, seconds: float
     ) -> bool:
-        payload = update.payload
+        payload, loss = update.payload, update.loss
+        self.count_traffic(device, up=len(payload))
         if len(payload) > poll.limit:
             self.blame(device, f"its update is {len(payload)} B, over {poll.limit} B")
             return False
-        if not math.isfinite(update.loss):
+        if not math.isfinite(loss):
             self.blame(device, "its loss is not finite")
             return False
         if self._run.settings.protects_examples and not privacy.note_declaration(device, update):
             self.blame(device, "its update does not say what privacy it has spent")
             return False
         metrics = dict(update.metrics) if poll.inspected else None
-        loss, scale = update.loss, clues.read_data_scale(update.data_scale)
+        scale = clues.read_data_scale(update.data_scale)
         start = clues.read_start_loss(update.start_loss, loss)
         sent = Contribution(poll.round + 1, payload, update.examples, loss, start, scale, metrics)
         self.arrivals[device] = sent
         insort(self.seconds, seconds)
-        device.seconds, device.examples = seconds, update.examples
-        device.residual_norm = update.residual_norm if math.isfinite(update.residual_norm) else 0
+        device.seconds, device.examples, norm = seconds, int(sent.examples), update.residual_norm
+        device.residual_norm = norm if math.isfinite(norm) else 0
         self._run.devices.conclude(device, "")
         return True
 

@@ -3,9 +3,8 @@
 import logging
 import math
 import random
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
@@ -16,9 +15,10 @@ from flare_common.protocol.buffers import payload_bytes, write_buffers
 from flare_common.protocol.greeting import ROUND_PROTOCOL, brief_id
 from flare_common.protocol.link import TIMING
 from flare_common.protocol.wire import round_pb2 as wire
-from flare_server.rounds.catch_up import CatchUp
+from flare_server.rounds.catch_up import CatchUp, Step, Steps
 from flare_server.rounds.pace import Pace
 from flare_server.rounds.poll import Poll, Polls
+from flare_server.rounds.spread import Spread
 from flare_server.storage import privacy
 from flare_server.storage.roster import Activity, DeviceRecord
 from flare_server.storage.run import Run
@@ -31,10 +31,12 @@ SUPERNODE_CHUNK = 64_000_000
 """A stock SuperNode starts a process for each message, so it gets few and large ones."""
 REST_WORTH_TELLING = 2.5 * TIMING.heartbeat
 """Through a shorter one, heartbeats cost a device less than a request of its own."""
+RECENT_UPDATES = 3
 LONGEST_PARKING = 3600.0
 RECOVERY_BYTES = 64_000
 PACK_PART_BYTES = 30_000
 """The most of a pack that a cut in the link wastes."""
+_NO_STEP = Step(b"", 0, None)
 
 
 @dataclass(slots=True, eq=False)
@@ -60,22 +62,32 @@ class Session:
     parking: float = 0
     """How long it is left alone after its next refusal to join."""
     rests_until: float = 0
+    due_at: float = 0
+    """If its rest was made longer than the fleet's, when that ends."""
     exports: bool = False
     buffers_round: int = -1
     forgot_since: int | None = None
-    recent: deque[float] = field(default_factory=lambda: deque(maxlen=3))
+    recent: tuple[float, ...] = ()
     """How long its last updates took."""
 
     def always_over(self, seconds: float) -> bool:
-        return len(self.recent) == self.recent.maxlen and min(self.recent) > seconds
+        return len(self.recent) == RECENT_UPDATES and min(self.recent) > seconds
 
 
 class Sessions:
     """Brings each device to the global model, and puts the open poll to it."""
 
     def __init__(
-        self, run: Run, polls: Polls, pace: Pace, clock: Callable[[], float], tickets: random.Random
+        self,
+        run: Run,
+        polls: Polls,
+        pace: Pace,
+        clock: Callable[[], float],
+        tickets: random.Random,
+        on_change: Callable[[DeviceRecord], None],
     ) -> None:
+        """`on_change` hears of a device that is named, becomes ready, or ceases to be."""
+        self.spread = Spread[Session]()
         self.outbox: list[tuple[int, bytes]] = []
         self.by_device: dict[DeviceRecord, Session] = {}
         self.ready: dict[DeviceRecord, Session] = {}
@@ -94,14 +106,35 @@ class Sessions:
             version=ROUND_PROTOCOL, brief=brief_id(run.brief), plan=run.settings.plan
         )
         self._by_node: dict[int, Session] = {}
+        self._parked: dict[Session, None] = {}
+        self._steps = Steps(run)
+        self._on_change = on_change
 
     def ask_all(self, poll: Poll, awaited: set[DeviceRecord]) -> None:
         self._polls.open(poll, awaited)
         self._quiet_until = 0
         now = self._clock()
-        for session in self._by_node.values():
-            session.parked = now < session.parked_until
+        self.spread.fit(len(self.ready), self._run.every)
+        rested = [session for session in self._parked if now >= session.parked_until]
+        for session in rested:
+            session.parked = False
+            del self._parked[session]
+        for session in (*rested, *self._concerned(poll, now)):
             self._ask(session)
+
+    def ask_those_due(self) -> None:
+        for session in self.spread.due(self._clock()):
+            if self._by_node.get(session.node) is session:
+                self._ask(session)
+
+    def _concerned(self, poll: Poll, now: float) -> Iterable[Session]:
+        """Those outside a sample are passed over, unless there may be news for them."""
+        run, rests = self._run, poll.quiet_until - now >= REST_WORTH_TELLING
+        news = rests or run.settings.plan or run.model.buffers_round == run.round
+        if poll.invited is None or (news and poll.job == "train"):
+            return self._by_node.values()
+        invited = sorted(poll.invited, key=lambda device: device.id)
+        return filter(None, map(self.by_device.get, invited))
 
     def rest_until(self, moment: float) -> None:
         """No poll opens before then. Under a plan, heartbeats would cost more than saying so."""
@@ -140,18 +173,29 @@ class Sessions:
         device.name = printable(name, 64) or f"device-{device.id}"
         device.last_contact = self._clock()
         self.nodes[device] = session.node
+        self._on_change(device)
         return device
 
     def _drop(self, session: Session) -> None:
         del self._by_node[session.node]
+        self._parked.pop(session, None)
         if device := session.device:
             del self.by_device[device]
-            self.ready.pop(device, None)
+            self._make_unready(device)
             self._show(device, "offline")
             # Between paced rounds devices hang up, so there they are given time to come back.
             poll = self._polls.current
             if poll and poll.job != "finish" and not self._run.settings.every:
                 self._polls.excuse(device)
+
+    def _make_ready(self, device: DeviceRecord, session: Session) -> None:
+        if device not in self.ready:
+            self.ready[device] = session
+            self._on_change(device)
+
+    def _make_unready(self, device: DeviceRecord) -> None:
+        if self.ready.pop(device, None):
+            self._on_change(device)
 
     def _show(self, device: DeviceRecord, activity: Activity) -> None:
         device.activity = activity
@@ -174,17 +218,20 @@ class Sessions:
         poll = self._polls.wanted_from(device)
         if device in self.ready and poll is None and not self._has_news(session, device):
             return
-        request = wire.Request()
-        size = session.catch_up.fill(request, self._run)
-        if request.HasField("digest"):
+        if session.due_at and session.due_at > self._clock() and self._polls.trains:
+            self.spread.hold(session, session.due_at)
+            return
+        request, step = wire.Request(), self._steps.next_for(session.catch_up)
+        size = step.size
+        if step.expected is not None:
             size += self._add_news(request, session, device, poll)
         else:
             poll = None
-            self.ready.pop(device, None)
+            self._make_unready(device)
         if poll:
             size += self._add_job(request, session, device, poll)
         self._polls.count_traffic(device, down=size)
-        self._send(session, request, poll)
+        self._send(session, request, poll, step)
 
     def _add_job(
         self, request: wire.Request, session: Session, device: DeviceRecord, poll: Poll
@@ -227,6 +274,7 @@ class Sessions:
         """Until when the device will be asked nothing more."""
         poll = self._polls.current
         until = poll.quiet_until if poll else self._quiet_until
+        until += self.spread.delay_of(device) if until else 0
         return max(until, device.held_until) if until and self._run.settings.plan else until
 
     def _add_news(
@@ -239,22 +287,36 @@ class Sessions:
         if next_round and device.held_until <= now and (poll or device.counted == self._run.round):
             self._pace.hold_back(device, next_round)
         session.rests_until = until = self._quiet_for(device)
-        request.rest = int(max(0, until - start))
-        self.rests_end = max(self.rests_end, until)
+        if until > start:
+            request.rest = int(until - start)
+        if until > self.rests_end:
+            self.rests_end = until
+        if next_round and (delay := self.spread.delay_of(device)):
+            session.due_at = next_round + delay
         if (session.exports or (poll and poll.job == "validate")) and self._lacks_buffers(session):
             request.buffers.CopyFrom(write_buffers(self._run.model.buffers, self._run.layout))
             session.buffers_round = self._run.round
-        return payload_bytes(request.buffers)
+            return payload_bytes(request.buffers)
+        return 0
 
     def _lacks_buffers(self, session: Session) -> bool:
         return session.buffers_round != self._run.model.buffers_round == self._run.round
 
-    def _send(self, session: Session, request: wire.Request, poll: Poll | None = None) -> None:
+    def _send(
+        self,
+        session: Session,
+        request: wire.Request,
+        poll: Poll | None = None,
+        step: Step = _NO_STEP,
+    ) -> None:
         greeted = session.catch_up is not None
         session.ticket = next_ticket(session.ticket) if greeted else self._tickets.getrandbits(32)
-        request.ticket, session.checked = session.ticket, request.HasField("digest")
+        session.checked = step.expected is not None
         session.busy, session.asked, session.asked_at = True, poll, self._clock()
-        self.outbox.append((session.node, request.SerializeToString()))
+        # Serialised messages, put end to end, are read as one.
+        ticket = wire.Request(ticket=session.ticket).SerializeToString()
+        frame = b"".join((ticket, step.fields, request.SerializeToString()))
+        self.outbox.append((session.node, frame))
 
     def _receive(self, session: Session, frame: bytes) -> None:
         try:
@@ -276,10 +338,11 @@ class Sessions:
 
     def _park(self, session: Session, cause: str) -> None:
         session.busy, session.parked, session.catch_up = False, True, None
+        self._parked[session] = None
         if session.device is None:
             log.warning("Node %d: %s", session.node, printable(cause))
             return
-        self.ready.pop(session.device, None)
+        self._make_unready(session.device)
         self._polls.blame(session.device, cause)
         self._polls.excuse(session.device)
 
@@ -309,7 +372,7 @@ class Sessions:
         session.catch_up = CatchUp(status.round, session.chunk)
         session.buffers_round, session.forgot_since, session.parking = -1, None, 0
         if status.whole:
-            self.ready[device] = session
+            self._make_ready(device, session)
         self._run.devices.conclude(device, "")
 
     def _answered(
@@ -318,18 +381,18 @@ class Sessions:
         poll, outcome = session.asked, reply.WhichOneof("outcome")
         if outcome == "lost":
             session.catch_up = None
-            self.ready.pop(device, None)
+            self._make_unready(device)
         elif outcome == "digests":
             catch_up.compare(reply.digests, self._run)
-            self.ready.pop(device, None)
+            self._make_unready(device)
         elif poll is None and outcome == "done":
             if session.checked:
-                self.ready[device] = session
+                self._make_ready(device, session)
         elif poll and poll.job == "train" and outcome == "forgot_since":
             session.forgot_since = reply.forgot_since
         elif poll and outcome in (OUTCOMES[poll.job], "skipped", "failure"):
-            self.ready[device] = session
+            self._make_ready(device, session)
             if self._polls.take(device, poll, reply, self._clock() - session.asked_at):
-                session.recent.append(device.seconds)
+                session.recent = (*session.recent[1 - RECENT_UPDATES :], device.seconds)
         else:
             raise ValueError(reply.failure.text or "its reply does not answer the request")

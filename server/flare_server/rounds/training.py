@@ -8,7 +8,7 @@ from flare_common.errors import FlareError
 from flare_server.rounds.divergence import Divergence
 from flare_server.rounds.evaluating import measure_buffers
 from flare_server.rounds.poll import Phase, Poll, Turn
-from flare_server.rounds.poller import Poller, expected
+from flare_server.rounds.poller import Poller
 from flare_server.rounds.scoring import Scorer
 from flare_server.storage.metrics_file import Record
 from flare_server.wording import count_of
@@ -51,10 +51,7 @@ def train(poller: Poller, scorer: Scorer, divergence: Divergence) -> Phase:
     last = number == settings.rounds or scorer.patience.exhausted
     more_jobs = last or (scorer.due(number) and scorer.needs_devices)
     for attempt in count(1):
-        poll = Poll("train", run.round, limit=limit)
-        if settings.sample < 1 and (among := poller.candidates()):
-            size = max(math.ceil(settings.sample * len(among)), settings.min_updates)
-            poll.invited = poller.draw(size, among, attempt)
+        poll = Poll("train", run.round, poller.sample(attempt), limit=limit)
         yield Turn("configure", poll)
         now = clock()
         if not (more_jobs or (poll.inspected and run.layout.travelling)):
@@ -86,9 +83,7 @@ def _commit(poller: Poller, poll: Poll, opened: float, asked: float) -> Phase:
     polls = poller.polls
     polls.close()
     poller.attendance.note(poller.present(poll))
-    unasked = poller.regulars - poll.invited if poll.invited else set()
-    unasked |= poller.regulars & poll.held_back
-    poller.regulars = expected(unasked | poll.answers.keys() | polls.arrivals.keys())
+    poller.renew_regulars(poll)
     traffic = polls.take_traffic()
     arrivals = polls.take_arrivals()
 

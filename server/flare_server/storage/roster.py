@@ -57,6 +57,7 @@ class Roster(dict[str, DeviceRecord]):
     def __init__(self, stored: Iterable[DeviceRecord], round: int) -> None:
         super().__init__((device.identity, device) for device in stored)
         self.unsaved = set(self.values())
+        self.ever_counted = sum(device.updates > 0 for device in self.values())
         for device in self.values():
             device.activity = "offline"
             if device.outcome != "revoked":

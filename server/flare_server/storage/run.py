@@ -115,6 +115,7 @@ class Run:
         compressor = model.algorithm.compressor(self.layout, self.settings)
         counted = []
         for device, sent, update in zip(devices, contributions, updates, strict=True):
+            self.devices.ever_counted += not device.updates
             device.counted, device.updates = sent.round, device.updates + 1
             if compressor.keeps_residual or model.aggregator.state:
                 # With no weight it serves to restore its device, and is never replayed.
@@ -122,7 +123,7 @@ class Run:
                 row = device.id, sent.round, weight, update.scale, sent.payload
                 counted.append(CountedUpdate(*row))
         self.devices.unsaved.update(devices)
-        fleet = sum(device.updates > 0 for device in self.devices.values())
+        fleet = self.devices.ever_counted
         if noises:
             mean = privacy.noised(contributions, self.layout.size, self.settings, facts, self.round)
             updates, fleet = [WeightedUpdate(mean)], 1
