@@ -32,7 +32,7 @@ test-field: $(READY)
 	$(BIN)/pytest -q -n 2 tests/field/test_*.py
 
 testbed:
-	$(PYTHON) -u docker/testbed.py $(if $(FAULTS),--faults)
+	$(PYTHON) -u docker/testbed.py $(if $(FAULTS),--faults) $(if $(GATEWAYS),--gateways)
 
 test-examples: $(READY)
 	$(BIN)/uv pip install -q -p .venv -c constraints.txt -e '.[examples]' --group notebook

@@ -58,13 +58,15 @@ def weights_in(model: Path) -> dict[str, bytes]:
 
 
 class Testbed:
-    def __init__(self, devices: int) -> None:
-        self.count = devices
+    def __init__(self, devices: int, gateways: bool) -> None:
+        self.count, self.gateways = devices, gateways
+        self.services = ("run", "balanced-device") if gateways else ("superlink", "device")
         self.project = f"flare-testbed-{os.getpid()}"
         self.server = ""
         self.devices: list[str] = []
         self.records: list[Record] = []
         self._compose = [*compose_program(), "-f", str(COMPOSE_FILE), "-p", self.project]
+        self._compose += ["--profile", "gateways"] * gateways
 
     def compose(self, *arguments: str, rounds: int | None = None, check: bool = True) -> None:
         settings = {"DEVICES": str(self.count), "ROUNDS": str(rounds or "")}
@@ -73,8 +75,8 @@ class Testbed:
             raise Failure(f"Compose could not {arguments[0]} the testbed. It says why above.")
 
     def up(self, rounds: int | None, *only: str) -> None:
-        self.compose("up", "--detach", *only, rounds=rounds)
-        (self.server,), self.devices = self._containers("superlink"), self._containers("device")
+        self.compose("up", "--detach", *only or self.services, rounds=rounds)
+        (self.server,), self.devices = map(self.containers, self.services)
 
     def states(self) -> dict[str, dict[str, Any]]:
         found = json.loads(docker("inspect", self.server, *self.devices))
@@ -113,7 +115,7 @@ class Testbed:
         self.records += news
         return bool(news)
 
-    def _containers(self, service: str) -> list[str]:
+    def containers(self, service: str) -> list[str]:
         labels = {"project": self.project, "service": service}
         filters = [f"--filter=label=com.docker.compose.{k}={v}" for k, v in labels.items()]
         return sorted(docker("ps", "--all", "--format={{.Names}}", *filters).split())
@@ -127,9 +129,10 @@ def inspect_containers(bed: Testbed) -> None:
     for container in (bed.server, bed.devices[0]):
         if docker("exec", container, "id", "-u") == "0":
             raise Failure(f"{container} runs as root.")
-    probe = "import socket; print(socket.socket().connect_ex(('superlink', 8000)))"
-    if docker("exec", bed.devices[0], "python", "-c", probe) == "0":
-        raise Failure("A device can reach the SuperLink's Control API.")
+    private = ("broker", 4222) if bed.gateways else ("superlink", 8000)
+    probe = f"import socket; print(socket.socket().connect_ex({private}))"
+    if docker("exec", bed.devices[0], "python", "-c", probe, check=not bed.gateways) == "0":
+        raise Failure(f"A device can reach {private}, which is not for devices.")
 
 
 def train_through_faults(bed: Testbed, rounds: int) -> None:
@@ -145,11 +148,17 @@ def train_through_faults(bed: Testbed, rounds: int) -> None:
             print("docker", *command)
             docker(*command)
             bed.wait_for_rounds(devices)
+    for service in ("gateway-1", "broker") * bed.gateways:
+        print("docker kill", service)
+        docker("kill", *bed.containers(service))
+        if service == "broker":
+            docker("start", *bed.containers(service))
+        bed.wait_for_rounds(bed.count)
     inspect_containers(bed)
     print("docker kill", bed.server)
     bed.follow()
     docker("kill", bed.server)
-    bed.up(max(rounds, len(bed.records) + 2 * ROUNDS_PER_FAULT), "--no-deps", "superlink")
+    bed.up(max(rounds, len(bed.records) + 2 * ROUNDS_PER_FAULT), "--no-deps", bed.services[0])
 
 
 def judge(bed: Testbed, folder: Path) -> None:
@@ -197,11 +206,14 @@ def main() -> None:
         action="store_true",
         help="kill a device, cut one off the network, then kill and restart the server",
     )
+    parser.add_argument(
+        "--gateways", action="store_true", help="behind HAProxy, two gateways and NATS"
+    )
     options = parser.parse_args()
     if options.devices < 1 + options.faults or options.rounds < 1:
         parser.error("it takes one round and one device at least, and two devices with --faults")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    bed = Testbed(options.devices)
+    bed = Testbed(options.devices, options.gateways)
     bed.compose("build")
     try:
         if options.faults:

@@ -118,7 +118,11 @@ def at_work(
         return Crew(dict(list(enumerate(devices))[n::count]), logs[n], most_logged / count)
 
     with ExitStack() as stack:
-        hands = stack.enter_context(_forked(crew, count) if count > 1 else closing(crew(0)))
+        hands: Crew | list[Connection]
+        if count > 1:
+            hands = stack.enter_context(_forked(crew, count))
+        else:
+            hands = stack.enter_context(closing(crew(0)))
         crews = Crews([device.name for device in devices], hands)
         # The logs may be of another number of crews, so all read them all before any is emptied.
         crews.have_all("replay", left_behind if resumes else [])

@@ -154,7 +154,7 @@ def show_status(
     from flare_server.status.reading import RunReader
     from flare_server.status.text import as_text
 
-    status = RunReader(folder).read()
+    status = RunReader(folder, all_devices=all_devices).read()
     print(json.dumps(status) if as_json else as_text(status, all_devices=all_devices))
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from flare_server.aggregation.standing import EXPLANATIONS
 from flare_server.storage.roster import DeviceRecord
@@ -53,6 +53,15 @@ class DeviceStatus(TypedDict):
     note: str
 
 
+class Limits(NamedTuple):
+    """Past these a device is in trouble. `may_miss` is in rounds, and the others in seconds."""
+
+    may_miss: float
+    due_back: float
+    silent_after: float
+    slow_after: float
+
+
 @dataclass(frozen=True)
 class Circumstances:
     """What a device's record is judged against."""
@@ -68,13 +77,25 @@ class Circumstances:
     estimated_use: int | None = None
     """Of the plan, by a simulated device, which counts nothing itself."""
 
+    def limits(self, typical: float) -> Limits:
+        """Given how long the typical device takes."""
+        slow = SLOW_FACTOR * typical + SLOW_MARGIN
+        return Limits(
+            may_miss=MISSED_ROUNDS if self.sample == 1 else MISSED_DRAWS / self.sample,
+            due_back=1.5 * self.every + SLOW_MARGIN if self.every else -math.inf,
+            silent_after=max(SHORTEST_SILENCE, slow, 2 * self.every),
+            # Time between paced rounds is free, so a device that uses some of it holds nobody up.
+            slow_after=max(slow, self.every / 2),
+        )
 
-def assess(devices: Sequence[DeviceRecord], run: Circumstances) -> list[DeviceStatus]:
+
+def assess(
+    devices: Sequence[DeviceRecord], run: Circumstances, typical: float | None = None
+) -> list[DeviceStatus]:
     """Those in trouble first, then by name."""
-    typical = median_low([device.seconds for device in devices if device.updates] or [math.inf])
-    rows = []
+    limits, rows = run.limits(typical_seconds(devices) if typical is None else typical), []
     for device in devices:
-        state = _state(device, run, SLOW_FACTOR * typical + SLOW_MARGIN)
+        state = _state(device, run, limits)
         suspicion = "" if state == "revoked" else device.suspicion or "buffers" * device.odd_buffers
         named_in = device.named_in if suspicion and device.suspicion else None
         discounted = bool(suspicion and device.discounted)
@@ -119,17 +140,19 @@ def assess(devices: Sequence[DeviceRecord], run: Circumstances) -> list[DeviceSt
     return sorted(rows, key=lambda row: (rank.get(row["state"], len(rank)), _padded(row["name"])))
 
 
+def typical_seconds(devices: Sequence[DeviceRecord]) -> float:
+    return median_low([device.seconds for device in devices if device.updates] or [math.inf])
+
+
 def _padded(name: str) -> str:
     """So that device-9 sorts before device-10."""
     return NUMBER.sub(lambda digits: digits[0].zfill(10), name)
 
 
-def _state(device: DeviceRecord, run: Circumstances, slow_after: float) -> str:
+def _state(device: DeviceRecord, run: Circumstances, limits: Limits) -> str:
     quiet_for = run.now - device.last_contact
-    may_miss = MISSED_ROUNDS if run.sample == 1 else MISSED_DRAWS / run.sample
-    left_out = run.round - device.counted >= may_miss
-    # Time between paced rounds is free, so a device that uses some of it holds nobody up.
-    slow = device.seconds > max(slow_after, run.every / 2)
+    left_out = run.round - device.counted >= limits.may_miss
+    slow = device.seconds > limits.slow_after
     # One that failed in every round still takes the final model.
     if device.outcome == "finished" and device.errors and not device.updates:
         return "failing"
@@ -142,10 +165,8 @@ def _state(device: DeviceRecord, run: Circumstances, slow_after: float) -> str:
     if run.complete:
         return "unfinished"
     if device.activity == "offline":
-        due_back = 1.5 * run.every + SLOW_MARGIN
-        return "resting" if run.every and quiet_for <= due_back else "offline"
-    overdue = quiet_for > max(SHORTEST_SILENCE, slow_after, 2 * run.every)
-    if device.activity == "training" and left_out and overdue:
+        return "resting" if quiet_for <= limits.due_back else "offline"
+    if device.activity == "training" and left_out and quiet_for > limits.silent_after:
         return "silent"
     if device.outcome or device.activity == "catching up":
         return device.outcome or device.activity

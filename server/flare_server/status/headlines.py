@@ -87,7 +87,11 @@ def format_metric(name: str, value: float | None) -> str:
 
 def _names(status: Status, flag: Literal["suspicion", "other_task"]) -> str:
     names = [device["name"] for device in status["devices"] if device[flag]]
-    more = len(names) - MOST_NAMES
+    counted = {
+        "suspicion": status["device_states"].get("suspect", 0),
+        "other_task": status["other_tasks"],
+    }
+    more = max(len(names), counted[flag]) - min(len(names), MOST_NAMES)
     return ", ".join(names[:MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
@@ -116,7 +120,8 @@ def _learning(status: Status) -> Headline:
 
 
 def _fleet(status: Status) -> Headline:
-    count, states, troubled = len(status["devices"]), status["device_states"], status["in_trouble"]
+    states, troubled = status["device_states"], status["in_trouble"]
+    count = sum(states.values())
     shown = [state for state in TROUBLES if state in states] or sorted(states)
     tone: Tone = (
         "bad" if states.keys() & {"failing", "suspect"} else "warning" if troubled else "good"

@@ -36,7 +36,7 @@ class _StatusCollector(Collector):
         plan: Mapping[str, Any] = status["plan"] or {}
         privacy: Mapping[str, Any] = status["privacy"] or {}
         nothing_learnt = int(bool(status["learning"]["nothing_learnt"]))
-        other_tasks = sum(device["other_task"] for device in status["devices"])
+        other_tasks = status["other_tasks"]
         for name, help, value in (
             ("round", "The last round.", status["round"]),
             ("rounds_planned", "The round that ends the run.", status["rounds"]),
@@ -87,7 +87,7 @@ class _StatusCollector(Collector):
         for name, help, total in (
             ("dense_bytes", "What whole models would have cost.", traffic["dense_bytes"]),
             ("updates", "Updates that were counted.", traffic["updates"]),
-            ("device_errors", "Devices' errors.", sum(d["errors"] for d in status["devices"])),
+            ("device_errors", "Devices' errors.", status["device_errors"]),
         ):
             yield CounterMetricFamily(f"flare_{name}", help, total)
 

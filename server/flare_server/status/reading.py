@@ -1,14 +1,14 @@
 """A run's status, put together from its journal and its metrics."""
 
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any, TypedDict
 
 from flare_common.console.units import parse_duration, parse_size
 from flare_common.errors import FlareError, TransientError
 from flare_common.protocol.carrier import MONTH
-from flare_server.status.devices import Circumstances, DeviceStatus, assess
+from flare_server.status.census import Headcount
+from flare_server.status.devices import TROUBLES, Circumstances, DeviceStatus
 from flare_server.status.history import PARTIAL, History, partial_metrics
 from flare_server.status.liveness import is_live
 from flare_server.status.trend import Trend, leading_metric, learnt_nothing, trend
@@ -110,6 +110,8 @@ class Status(TypedDict):
     unreadable_lines: int
     in_trouble: int
     device_states: dict[str, int]
+    device_errors: int
+    other_tasks: int
     devices: list[DeviceStatus]
     gateways: list[dict[str, Any]]
 
@@ -117,8 +119,8 @@ class Status(TypedDict):
 class RunReader:
     """Reading again costs only the rounds that are new."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *, all_devices: bool = False) -> None:
+        self.folder, self._all_devices = folder, all_devices
         self.history = History(folder)
 
     def read(self, now: float | None = None) -> Status:
@@ -133,7 +135,10 @@ class RunReader:
         # Asked first: a server that ends after this has written its last state by then.
         live = is_live(self.folder)
         with reading_journal(journal_path(self.folder)) as journal:
-            facts, records = journal.facts, journal.devices()
+            fleet = Headcount(journal, journal_path(self.folder), self._all_devices)
+            return self._status(journal.facts, fleet, live, now)
+
+    def _status(self, facts: Facts, fleet: Headcount, live: bool, now: float) -> Status:
         if not facts.settings:
             raise TransientError(f"The run in {self.folder} has not begun. See its server's log.")
         settings, history = facts.settings, self.history
@@ -155,8 +160,7 @@ class RunReader:
             patience = max(SHORTEST_STALL, STALL_FACTOR * (pace or 0), 2 * every)
             state = "stalled" if now - last_round_at > patience else state
         if not live:
-            contacts = (device.last_contact for device in records)
-            now = max([last_round_at or 0, *contacts]) or now
+            now = max(last_round_at or 0, fleet.last_contact) or now
         plan, planned = (
             settings["plan"] and parse_size(settings["plan"]),
             last.get("planned_seconds"),
@@ -166,14 +170,13 @@ class RunReader:
             int(history.carrier_bytes * min(1, MONTH / planned)) if simulated and planned else None
         )
         complete, sample = state == "complete", settings["sample"]
-        devices = assess(
-            records, Circumstances(round, now, complete, every, sample, live, plan, estimate)
+        census = fleet.take(
+            Circumstances(round, now, complete, every, sample, live, plan, estimate)
         )
-        most_used = max((device["plan_bytes"] or 0 for device in devices), default=0)
         use = PlanUse(
             bytes=plan,
             every=last.get("every", given_every),
-            most_used=most_used or None,
+            most_used=census.most_plan_bytes or None,
             estimated=simulated,
         )
         known_end = state == "running" and rounds and pace is not None
@@ -210,9 +213,11 @@ class RunReader:
             trained_weights=weights,
             settings=settings,
             unreadable_lines=history.unreadable,
-            in_trouble=sum(device["trouble"] for device in devices),
-            device_states=dict(Counter(device["state"] for device in devices)),
-            devices=devices,
+            in_trouble=sum(census.states.get(state, 0) for state in TROUBLES),
+            device_states=census.states,
+            device_errors=census.errors,
+            other_tasks=census.other_tasks,
+            devices=census.listed,
             gateways=facts.gateways if live else [],
         )
 

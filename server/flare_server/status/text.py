@@ -35,7 +35,7 @@ def as_text(status: Status, *, all_devices: bool = False) -> str:
     if devices:
         columns = (*COLUMNS, *(["Plan"] if status["plan"] else []), "Note")
         lines += ["", *aligned([columns, *(_row(device, status) for device in devices)])]
-    if hidden := len(status["devices"]) - len(devices):
+    if hidden := sum(status["device_states"].values()) - len(devices):
         lines.append(f"And {hidden:,} more, which --all lists.")
     return "\n".join(printable(line, len(line)) for line in lines)
 

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import sqlite3
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, fields
 from operator import attrgetter
@@ -129,9 +129,19 @@ class Journal:
     def close(self) -> None:
         self._db.close()
 
-    def devices(self) -> list[DeviceRecord]:
+    @property
+    def lacks_columns(self) -> set[str]:
+        """Those that an older journal's devices get only when its run resumes."""
+        return set(DEVICE_COLUMNS) - set(self._device_columns())
+
+    def query(self, text: str, values: Mapping[str, object] | Sequence[object] = ()) -> list[Any]:
+        with self.explaining():
+            return self._db.execute(text, values).fetchall()
+
+    def devices(self, ids: Iterable[int] | None = None) -> list[DeviceRecord]:
         columns, devices = self._device_columns(), []
-        for row in self._rows("SELECT * FROM devices ORDER BY id"):
+        which = "" if ids is None else f"WHERE id IN ({', '.join(map(str, ids))})"
+        for row in self._rows(f"SELECT * FROM devices {which} ORDER BY id"):
             values = {k: v for k, v in zip(columns, row, strict=True) if v is not None}
             if state := values.pop("state", None):  # Format 1 had this one column for both.
                 busy = state in get_args(Activity)
@@ -245,7 +255,7 @@ class Journal:
             raise sqlite3.OperationalError("another program is reading it")
 
     def _migrate(self) -> None:
-        if missing := set(DEVICE_COLUMNS) - set(self._device_columns()):
+        if missing := self.lacks_columns:
             added = "".join(f"ALTER TABLE devices ADD {column};" for column in sorted(missing))
             self._db.executescript(f"BEGIN; {added} PRAGMA user_version = {FORMAT}; COMMIT;")
 
@@ -253,8 +263,7 @@ class Journal:
         return [row[1] for row in self._rows("PRAGMA table_info(devices)")]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
-        with self.explaining():
-            return self._db.execute(query, values).fetchall()
+        return self.query(query, values)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

@@ -81,7 +81,7 @@ def test_a_large_paced_fleet_is_asked_evenly_and_each_when_its_own_rest_ends(ser
 
 @pytest.mark.parametrize(("devices", "every"), [(90, 600), (1000, 30)])
 def test_a_small_or_a_quick_fleet_is_asked_at_once(serve, devices, every):
-    assert {at for at, *_ in serve(devices, every=every).until(2).asked} == {0, every}
+    assert {at for at, *_ in serve(devices, every=f"{every}s").until(2).asked} == {0, every}
 
 
 @pytest.mark.parametrize("singly", [0, 1000])

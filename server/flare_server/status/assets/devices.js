@@ -63,10 +63,12 @@ function showDevices(run = table.run) {
   update(byId("devices").tBodies[0], rows.map((device) =>
     tableRow(deviceColumns(), device, device.trouble ? { class: "trouble" } : {})));
   const order = table.sort ? "" : ", those in trouble first";
+  const fleet = Object.values(run.device_states).reduce((sum, some) => sum + some, 0);
+  const part = fleet > run.devices.length ? ` (${count(run.devices.length)} of the ${count(fleet)} are listed)` : "";
   const none = run.devices.length ? "No device matches." : "No device has joined yet.";
   byId("shown").textContent = rows.length
-    ? `${count(first + 1)}–${count(first + rows.length)} of ${count(found.length)}${order}`
-    : none;
+    ? `${count(first + 1)}–${count(first + rows.length)} of ${count(found.length)}${order}${part}`
+    : none + part;
   byId("pages").hidden = !lastPage;
   byId("previous").disabled = !table.page;
   byId("next").disabled = table.page === lastPage;
