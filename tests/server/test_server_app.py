@@ -39,6 +39,7 @@ def test_the_run_config_sets_the_run(tmp_path):
     [
         ({"task": ""}, "no task"),
         ({"run": ""}, "no run"),
+        ({"broker": "nats://broker.invalid"}, "needs a login"),
         ({"label": "canary"}, "Only invited devices have labels"),
         ({"insecure": "false"}, "true or false"),
         ({"threads": "two"}, "whole number"),

@@ -35,6 +35,7 @@ from flare_server.flower.grid_transport import GridTransport
 from flare_server.flower.own_loop import drive, overridden
 from flare_server.flower.results import add_history
 from flare_server.flower.steering import Steering
+from flare_server.gateway.broker.address import read_broker
 from flare_server.serving import Server, ServerOptions, assembled
 from flare_server.storage.run import Run
 
@@ -66,6 +67,9 @@ class FlareStrategy(Strategy):
         run: str | Path | None = None,
         data: str | Path | None = None,
         listen: str | None = None,
+        broker: str | None = None,
+        broker_login: str | Path | None = None,
+        broker_ca: str | Path | None = None,
         fleet: str | Path | None = None,
         insecure: bool = False,
         status: str | None = None,
@@ -84,9 +88,10 @@ class FlareStrategy(Strategy):
         """Setting it makes `start` return after the round in hand."""
         self.folder = self._named_folder = _path(run)
         self._task = load_task(str(task)) if isinstance(task, str | Path) else task
+        nats = read_broker(broker, _path(broker_login), _path(broker_ca)) if broker else None
         shown = status, status_names, tensorboard
         self._options = ServerOptions(
-            _path(data), listen, _path(fleet), insecure, None, *shown, PREDECESSOR_WAIT
+            _path(data), listen, _path(fleet), insecure, None, *shown, PREDECESSOR_WAIT, nats
         )
         self._steering: Steering | None = None
         self._leave: Callable[[], object] = lambda: None
@@ -198,7 +203,7 @@ class FlareStrategy(Strategy):
     ) -> tuple[Steering, AppTask | None]:
         self.close()
         log_to_terminal()
-        if grid is None and self._options.listen is None:
+        if grid is None and not self._options.has_gateways:
             raise FlareError("No device can be reached. Pass a grid, or listen='HOST:PORT'.")
         task, app, terms = self._task, None, self._terms
         if task is None:
