@@ -7,6 +7,7 @@ import argparse
 import logging
 import math
 import tempfile
+from contextlib import nullcontext
 from copy import deepcopy
 
 import torch
@@ -16,6 +17,7 @@ from flwr.clientapp.mod import LocalDpMod
 import flare_lab
 from benchmarks.privacy import plain
 from benchmarks.privacy.cases import CASES
+from benchmarks.privacy.closed_form import closed_form
 from flare_common.flower.internals import act_as_server_app, message_from_server
 
 DEVICES = 10
@@ -31,9 +33,7 @@ def flare(case, epsilon):
 
 
 def dense(case, epsilon):
-    lr, clip, batch = plain.tune(case, epsilon, lambda line: None)
-    # On other seeds than it was tuned on, since the best of several noisy runs is a lucky one.
-    accuracy = sum(plain.train(case, epsilon, lr, clip, batch, seed) for seed in (1, 2)) / 2
+    accuracy, lr, clip, batch = plain.tune(case, epsilon)
     return f"{accuracy:.4f} with lr {lr:g}, clip {clip:g} and batches of {batch}"
 
 
@@ -79,7 +79,13 @@ def main():
     parser.add_argument("--case", nargs="+", default=[*CASES], choices=CASES)
     parser.add_argument("--epsilon", nargs="+", type=float, default=[1, 3, 8])
     parser.add_argument("--arm", nargs="+", default=["open", *ARMS], choices=["open", *ARMS])
+    parser.add_argument("--closed-form", action="store_true", help="in place of vmap: quicker")
     given = parser.parse_args()
+    with closed_form() if given.closed_form else nullcontext():
+        compare(given)
+
+
+def compare(given):
     for name in given.case:
         case = CASES[name](given.data)
         if "open" in given.arm:

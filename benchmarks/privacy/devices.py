@@ -1,6 +1,6 @@
 """`privacy_unit=device` by the size of the fleet, beside dense FedAvg with its clip and noise.
 
-python -m benchmarks.privacy.devices --data DIR [--devices 100 300 1000] [--rounds 40]
+python -m benchmarks.privacy.devices --data DIR [--devices 1000 100] [--rounds 20]
 """
 
 import argparse
@@ -55,8 +55,8 @@ def dense(case, devices, rounds, clip, noise):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True)
-    parser.add_argument("--devices", nargs="+", type=int, default=[30, 100, 300, 1000])
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--devices", nargs="+", type=int, default=[1000, 300, 100, 30])
+    parser.add_argument("--rounds", type=int, default=20)
     given = parser.parse_args()
     whole = mnist(given.data)._replace(widths=(196, 10))
     for devices in given.devices:

@@ -1,6 +1,6 @@
 """The reported ε against dp-accounting's, and against an audit of a device's frames.
 
-python -m benchmarks.privacy.guarantee [--schedules 12]
+python -m benchmarks.privacy.guarantee [--schedules 8]
 """
 
 import argparse
@@ -17,7 +17,7 @@ PLANTED, GUESSES = 2000, 200
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--schedules", type=int, default=12)
+    parser.add_argument("--schedules", type=int, default=8)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as name:

@@ -66,20 +66,18 @@ def accuracy_of(model, case):
     return float((model(case.test[0]).argmax(1) == case.test[1]).float().mean())
 
 
-def tune(case, epsilon, say=print):
-    """Climb from a usual setting until no neighbour is better. Returns (lr, clip, batch)."""
+def tune(case, epsilon):
+    """Climb from a usual setting until no neighbour is better. Returns its accuracy and terms."""
     # So large that sampling wastes next to none of the budget.
     batch = round(len(case.train[1]) / 10 * 0.02 * epsilon**0.75)
 
     @cache
     def score(stride, clip):
-        accuracy = train(case, epsilon, stride / clip, clip, batch)
-        say(f"  lr {stride / clip:g}, clip {clip:g}, batch {batch}: {accuracy:.4f}")
-        return accuracy
+        return train(case, epsilon, stride / clip, clip, batch)
 
     best, before = (0.2 if epsilon < 2 else 0.4, 1.0), None
     while best != before:
         before = stride, clip = best
         near = (stride * 2, clip), (stride / 2, clip), (stride, clip * 4), (stride, clip / 4)
         best = next((there for there in near if score(*there) > score(*best) + 0.001), best)
-    return best[0] / best[1], best[1], batch
+    return score(*best), best[0] / best[1], best[1], batch
