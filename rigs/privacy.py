@@ -17,6 +17,7 @@ from torch.utils.data import TensorDataset
 from flare_client.privacy import spending
 from flare_common import Task, codec
 from flare_common.privacy.opacus_parts import DPOptimizer, UniformWithReplacementSampler
+from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.aggregation import device_privacy
 from rigs.rig import Rig
 
@@ -89,6 +90,7 @@ def epsilon_by(accountant, draws, delta=1e-5):
 
 class Spent(NamedTuple):
     reported: float
+    """In the device's last update."""
     limit: float
     draws: list
     events: Counter
@@ -96,7 +98,7 @@ class Spent(NamedTuple):
 
 def troubled_run(folder, seed, rounds=16):
     """Device 0 goes through kills, absence and old backups, and the run through new settings."""
-    chance, own, events, away = random.Random(seed), [], Counter(), []
+    chance, own, reported, events, away = random.Random(seed), [], [], Counter(), []
     settings = {"epsilon": chance.choice([1, 3, 8]), "rounds": rounds, "steps": 2}
     state, backup = folder / "device-0", folder / "backup"
 
@@ -107,6 +109,7 @@ def troubled_run(folder, seed, rounds=16):
         def watched(frame):
             before, reply = len(draws), answer(frame)
             own.extend(draws[before:])
+            reported.extend(filter(None, [wire.Reply.FromString(reply.frame).update.epsilon]))
             return reply
 
         device.answer = watched
@@ -142,7 +145,7 @@ def troubled_run(folder, seed, rounds=16):
             rig.until(rig.run.round + 1)
         rig.until()
         assert rig.records()[-1]["epsilon"] >= rig.record_of(0).epsilon
-        return Spent(rig.record_of(0).epsilon, settings["epsilon"], own, events)
+        return Spent(round(reported[-1], 4), settings["epsilon"], own, events)
 
 
 def audit(folder, seed, planted, guesses, **settings):

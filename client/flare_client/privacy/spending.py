@@ -29,11 +29,14 @@ class Spending:
         self._told = wire.Privacy()
         self._last: Mechanism | None = None
         self._declared: dict[int, int] = {}
+        self._restored = False
+        """The ledger was behind, so it may lack an update that never reached the server either."""
 
     def hear(self, job: wire.Train) -> bool:
         """False if the server knows of draws that the ledger lacks."""
-        self._told = job.privacy
+        self._told, before = job.privacy, self._drawn
         self.ledger.raise_to(job.recovery.draws)
+        self._restored |= self._drawn > before
         return job.privacy.drawn <= self._drawn
 
     def declare(self, update: wire.Update, settings: TrainingSettings) -> None:
@@ -65,7 +68,8 @@ class Spending:
         if self._last and abs(step - self._last.rate_step) <= 1:  # The count is noisy.
             step = self._last.rate_step
         self._last = self._plan(settings, step)
-        self.ledger.charge(self._last, settings.steps)
+        self.ledger.charge(self._last, (1 + self._restored) * settings.steps)
+        self._restored = False
         return self._last
 
     @property
@@ -84,7 +88,7 @@ class Spending:
         return Budget(settings.epsilon, settings.delta, self.ledger.draws)
 
     def _plan(self, settings: TrainingSettings, rate_step: int) -> Mechanism:
-        left = (max(1, self._told.rounds_left) + RESERVE) * settings.steps
+        left = (max(1, self._told.rounds_left) + self._restored + RESERVE) * settings.steps
         if not (mechanism := self._budget(settings).mechanism(rate_step, left, self._last)):
             raise SittingOut(SPENT)
         self._check_owners_limit(mechanism, left)

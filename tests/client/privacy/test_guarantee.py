@@ -8,12 +8,14 @@ from flare_common.privacy.noise import NoisySum, secret_generator, tally_spread
 from rigs.privacy import audit, epsilon_by, noise_scaled, troubled_run
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, 7])
 def test_the_reported_epsilon_is_dp_accountings_through_every_trouble(seed, tmp_path):
+    """With seed 7, a backup is restored after an update was lost on its way."""
     spent = troubled_run(tmp_path, seed)
     assert len(spent.events) == 6
     theirs = epsilon_by(dp_accounting.rdp.RdpAccountant(), spent.draws)
-    assert theirs <= spent.reported <= min(1.03 * theirs, spent.limit)
+    # A restore is charged one of these 16 rounds more.
+    assert theirs <= spent.reported <= min(1.08 * theirs, spent.limit)
     assert spent.reported > 0.9 * spent.limit
 
 
