@@ -84,15 +84,15 @@ def test_the_overhead_reported_is_what_the_messages_do_not_explain(tmp_path, ove
 
 def test_a_plan_stops_a_download_until_the_server_names_a_larger_one(tmp_path, caplog):
     with Rig(tmp_path) as rig:
-        # A day passes in a second, and the reserve of this plan pays for a check in 5.4 days.
-        events = rig.start(Timing(patience=5, day=1))
-        _, node = rig.join(answer=done, timing=Timing(patience=0.5, day=0.4))
-        assert wire.Reply.FromString(events.ask(node, greeting(1_000_000))).HasField("done")
-        rig.gateway.send([(node, bytes(3_000_000))])
+        events = rig.start()
+        # The reserve of this plan pays for a check in little over a day.
+        _, node = rig.join(answer=done, timing=Timing(patience=0.5, day=3))
+        assert wire.Reply.FromString(events.ask(node, greeting(PLAN))).HasField("done")
+        rig.gateway.send([(node, bytes(2 * PLAN))])
         events.next(Left)
         eventually(lambda: "if the run gets a larger plan" in caplog.text)
-        assert 700_000 < rig.relay.total < 1_000_000
+        assert 0.7 * PLAN < rig.relay.total < PLAN
         events.next(Joined)
-        usage = wire.Reply.FromString(events.ask(node, greeting(PLAN))).usage
-        assert 950_000 < usage.spent < 1_000_000
+        usage = wire.Reply.FromString(events.ask(node, greeting(2 * PLAN))).usage
+        assert 0.95 * PLAN < usage.spent < PLAN
         assert events.ask(node, bytes(200_000))
