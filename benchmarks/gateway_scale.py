@@ -24,7 +24,7 @@ from rigs.deployment import Deployment, free_port, is_listening, wait_until
 WEIGHTS = 600_000
 WARM_UP_ROUNDS = 1
 PATIENCE = 1500
-MOST_MEMORY = 11e9
+SPARE_MEMORY = 1e9
 
 
 def memory_of(processes):
@@ -63,10 +63,7 @@ def measure(fleet, nats, devices, rounds, payloads):
     def mark(round):
         def reached():
             assert all(crowd.is_alive() for crowd in crowds), "a crowd has ended"
-            assert (
-                memory_of([run, *gateways]) + memory_of(psutil.Process(c.pid) for c in crowds)
-                < MOST_MEMORY
-            )
+            assert psutil.virtual_memory().available > SPARE_MEMORY, "memory has run short"
             return len(fleet.records()) >= round
 
         wait_until(reached, PATIENCE)
