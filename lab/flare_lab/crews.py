@@ -135,6 +135,8 @@ def at_work(
 
 @contextmanager
 def _forked(crew: Callable[[int], Crew], count: int) -> Iterator[list[Connection]]:
+    if sys.platform != "linux":
+        raise NotImplementedError
     context, pipes = multiprocessing.get_context("fork"), list[Connection]()
     with ExitStack() as stack:
         for n in range(count):

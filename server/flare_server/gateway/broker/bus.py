@@ -24,6 +24,10 @@ _FLUSH_BEATS = 2
 _BROKEN = (OSError, nats.errors.Error)
 
 
+class TwinError(TransientError):
+    """Two runs on one subject would take each other's gateways."""
+
+
 class End(Protocol):
     """The run's or a gateway's."""
 
@@ -56,21 +60,21 @@ class Bus:
             raise FlareError(
                 f"The broker at {broker} lets anyone in. Give it an 'authorization' block."
             )
-        self._client = await _connect(broker, broker.login)
+        client, subject = await _connect(broker, broker.login), f"{self._prefix}.{self._own}"
         try:
-            if self._client.max_payload < 2 * CHUNK_BYTES:
+            if client.max_payload < 2 * CHUNK_BYTES:
                 raise FlareError(f"The broker at {broker} needs a max_payload of 512KB or more.")
-            await self._client.subscribe(f"{self._prefix}.{self._own}", cb=self._take)
+            await client.subscribe(subject, cb=self._take)
+            with suppress(*_BROKEN):  # Nobody else should answer there.
+                await client.request(subject, timeout=2)
+                raise TwinError(
+                    f"Another run of this fleet uses the broker at {broker}. Stop it, or give this "
+                    "run and its gateways a channel of their own, as in nats://HOST:PORT/second."
+                )
         except BaseException:
-            await self._client.close()
+            await client.close()
             raise
-
-    async def has_twin(self) -> bool:
-        """Whether another process listens on the same subject."""
-        try:
-            return bool(await self._client.request(f"{self._prefix}.{self._own}", timeout=2))
-        except _BROKEN:
-            return False
+        self._client = client
 
     @asynccontextmanager
     async def carrying(self) -> AsyncIterator[None]:
@@ -84,17 +88,14 @@ class Bus:
             for task in tasks:
                 task.cancel()
             await self._publish(self._end.farewells())
-            await self.close()
-
-    async def close(self) -> None:
-        if self._client.is_connected:
-            with suppress(*_BROKEN):
-                await asyncio.wait_for(self._client.close(), self._beat)
+            if self._client.is_connected:
+                with suppress(*_BROKEN):
+                    await asyncio.wait_for(self._client.close(), _FLUSH_BEATS * self._beat)
 
     async def _take(self, message: Msg) -> None:
         if message.reply:
             await message.respond(b"")
-        else:
+        elif self._client.is_connected:
             self._end.take(message.data, time.monotonic())
 
     async def _pump(self) -> None:
@@ -121,7 +122,7 @@ class Bus:
                     await self.connect()
                 except (FlareError, *_BROKEN) as error:
                     if complaint != (complaint := str(error)):
-                        log.warning("%s Trying until it answers.", complaint)
+                        log.warning("%s Trying again.", complaint)
                 else:
                     log.info("Connected to the broker at %s.", self._broker)
                     complaint = ""

@@ -12,7 +12,7 @@ from flare_common.errors import TransientError
 from flare_common.protocol.link import TIMING, Timing, join_address, split_address
 from flare_server.fleet.register import Credentials
 from flare_server.gateway.broker.address import Broker
-from flare_server.gateway.broker.bus import Bus
+from flare_server.gateway.broker.bus import Bus, TwinError
 from flare_server.gateway.broker.gateway_end import GatewayEnd
 from flare_server.gateway.broker.run_end import RUN, RunEnd
 from flare_server.gateway.broker.trunk import beat
@@ -32,12 +32,7 @@ async def serving_gateways(
     """Seat the devices of every gateway that calls."""
     end = RunEnd(directory, timing)
     bus = Bus(broker, broker.subject(authority), RUN, end, beat(timing))
-    if await _first_connection(bus) and await bus.has_twin():
-        await bus.close()
-        raise TransientError(
-            f"Another run of this fleet uses the broker at {broker}. Stop it, or give this run "
-            "and its gateways a channel of their own, as in nats://HOST:PORT/second."
-        )
+    await _first_connection(bus)
     async with bus.carrying():
         yield end
 
@@ -75,13 +70,13 @@ async def serve_devices(
                 await until(lambda: end.linked)
 
 
-async def _first_connection(bus: Bus) -> bool:
-    """A broker that is away is waited for. One that will never do is an error."""
+async def _first_connection(bus: Bus) -> None:
+    """A broker that is away is waited for. One that will not do is an error."""
     try:
         await bus.connect()
-    except TransientError:
-        return False
-    return True
+    except TransientError as error:
+        if isinstance(error, TwinError):
+            raise
 
 
 def _name(listen: str) -> str:
