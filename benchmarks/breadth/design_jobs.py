@@ -74,7 +74,7 @@ class Factors(nn.Module):
         self.vectors = nn.Parameter(0.1 * torch.randn(2, 200, 8))
 
     def forward(self, pairs):
-        return (self.vectors[0, pairs[:, 0]] * self.vectors[1, pairs[:, 1]]).sum(1)
+        return (self.vectors[0, pairs[..., 0]] * self.vectors[1, pairs[..., 1]]).sum(-1)
 
 
 class NextCharacter(nn.Module):
