@@ -215,3 +215,17 @@ def test_a_plan_and_curves_against_days_and_carrier_bytes(browser, tmp_path):
     check_and_picture(page, "plan")
     page.get_by_role("button", name="Carrier").click()
     expect(page.locator(".plot").first).to_contain_text("400 kB")
+
+
+def test_gateways_and_a_fleet_that_is_listed_in_part(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("flare_server.status.census.MOST_LISTED", 50)
+    monkeypatch.setattr("flare_server.status.census.LISTED_OF_MORE", 30)
+    gateways = [{"name": MARKUP, "state": "lost", "devices": 0}]
+    gateways += [{"name": "edge-2:9092", "state": "serving", "devices": 9000}]
+    write_run(tmp_path, [record(1)], map(device, range(1, 101)), gateways=gateways)
+    address = f"127.0.0.1:{free_port()}"
+    with marked_live(tmp_path), status_page(tmp_path, address):
+        page = open_page(browser, f"http://{address}/")
+        expect(page.get_by_role("table", name="Gateways")).to_contain_text("9,000")
+        expect(page.locator("#shown")).to_contain_text("30 of the 100 are listed")
+        check_and_picture(page, "gateways")
