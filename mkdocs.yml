@@ -64,6 +64,7 @@ nav:
       - Method: measurements/index.md
       - measurements/accuracy.md
       - measurements/traffic.md
+      - measurements/data-plan.md
       - measurements/speed.md
       - measurements/scale.md
       - measurements/faults.md
