@@ -47,7 +47,7 @@ class GatewayGrid(Grid):
         reply_limit: int = FRAME_BYTES,
     ) -> None:
         self._gateway = Gateway(listen, None if insecure else Fleet(fleet))
-        self._gateway.limit_frames(reply_limit)
+        self._reply_limit = reply_limit
         terms = AppTerms(dict(run_config or {})).write()
         self._heading = FLOWER_MESSAGE + terms.encode() + b"\n"
         self._run = act_as_server_app(secrets.randbits(63))
@@ -63,7 +63,8 @@ class GatewayGrid(Grid):
         return self._gateway.port
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(self._gateway).attach(self._hear)
+        self._stack.enter_context(self._gateway).limit_frames(self._reply_limit)
+        self._gateway.attach(self._hear)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
