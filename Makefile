@@ -13,7 +13,7 @@ demo: $(READY)
 	$(BIN)/flare-lab demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # Needs chromium on the PATH, or named in CHROMIUM.
 test-browser: $(READY)
