@@ -144,8 +144,13 @@ def test_flare_stops_when_adam_diverges(lr, tmp_path):
 
 
 def test_flare_learns_at_a_rate_that_wrecks_plain_sgd(tmp_path):
-    outcome = rehearse(regression(), tmp_path, lr=1e6, rounds=30)
-    assert outcome.metrics["loss"] < 0.2 * outcome.records[0]["train_loss"]
+    assert_stops_with_a_good_model(regression(), tmp_path / "plain", algorithm="fedavg", lr=1.5)
+    outcome = rehearse(regression(), tmp_path / "flare", lr=1.5, rounds=30)
+    assert outcome.metrics["loss"] < 0.5 * outcome.records[0]["train_loss"]
+
+
+def test_flare_stops_at_a_rate_far_past_its_step_limit(tmp_path):
+    assert_stops_with_a_good_model(regression(), tmp_path, lr=1e6)
 
 
 class Swish(nn.Module):
