@@ -16,7 +16,6 @@ PARTS = {
     "lone-gain": {"lone_gain": 1},
     "stretch": {"first_stretch": 1, "most_stretch": 1},
     "slope": guides.Slope,
-    "settling": {"faded": 0},
 }
 
 

@@ -11,7 +11,7 @@ from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound, ServerRound, WeightedUpdate
 from flare_common.algorithms.flare.guides import NoteSquares, Slope, StepLimit
-from flare_common.algorithms.flare.parameters import FITTED, Parameters
+from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.algorithms.flare.update import spread
 from flare_common.codec.payload import Sloped
 from flare_common.model.entries import Entries
@@ -102,24 +102,6 @@ def test_a_large_delta_is_not_stretched_for_a_slope_that_its_noise_hides():
 def test_the_gain_has_no_unit(unit):
     slopes = [1, 0.5, -0.5, 0.1] * 10
     assert [*gains(slopes, magnitude=unit)] == pytest.approx([*gains(slopes)], rel=1e-3)
-
-
-def test_a_device_whose_gradient_has_faded_says_that_it_is_fitted():
-    local, slopes = local_round((3,)), []
-    for k, gradient in enumerate([100, 100, 30, 10, 50], start=1):
-        local.parameters[0].grad = torch.full((3,), -float(gradient))
-        slopes.append(slope_notes(replace(local, k=k), [1], [1])["slope"])
-    assert slopes == [1, 1, 1, FITTED, 1]
-
-
-@pytest.mark.parametrize(("fitted", "grows"), [(0, True), (2, True), (3, False), (4, False)])
-def test_the_stretch_falls_only_once_most_devices_are_fitted(fitted, grows):
-    local = local_round((10_000,))
-    aggregator = FLARE.aggregator(local.layout, SETTINGS)
-    slopes = [FITTED] * fitted + [0.1] * (4 - fitted)
-    updates = [WeightedUpdate(Sloped(np.array([1]), np.float32([1]), s)) for s in slopes]
-    aggregator.aggregate(updates, ServerRound(1, local.g, 4))
-    assert (aggregator.stretch[0] > P.first_stretch) == grows
 
 
 def test_the_stretch_leaves_its_bound_as_soon_as_it_overshoots():

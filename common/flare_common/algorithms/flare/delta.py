@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from flare_common import codec
 from flare_common.algorithms.base import Aggregator, ServerRound, WeightedUpdate
 from flare_common.algorithms.baselines import sum_sparse, total_weight
-from flare_common.algorithms.flare.parameters import FITTED, Parameters
+from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.codec.payload import Sloped
 from flare_common.model.entries import Indices
 from flare_common.model.layout import Layout
@@ -62,7 +62,9 @@ class CappedDelta(Aggregator):
         p, stretch = self.p, float(self.stretch[0])
         if self.settings.protects_examples:  # Any gain would magnify the noise, which hides slopes.
             return 1 / p.lone_gain
-        if (slope := _fleet_slope(updates)) is not None:
+        slopes = [(u.entries.slope, u.weight) for u in updates if isinstance(u.entries, Sloped)]
+        if slopes:
+            slope = fmean(*zip(*slopes, strict=True))
             # The stretch that is best for one round is too short for a run.
             over = p.fleet_overshoot / math.sqrt(len(updates)), p.entry_overshoot / math.sqrt(count)
             response = max(p.least_response, p.first_response / math.sqrt(round))
@@ -83,12 +85,3 @@ class CappedDelta(Aggregator):
         groups = np.unique(indices // GROUP)
         rows = torch.from_numpy(members(torch.from_numpy(self.residual), groups))
         self.maxima[groups] = rows.abs_().amax(1).numpy()
-
-
-def _fleet_slope(updates: Sequence[WeightedUpdate]) -> float | None:
-    """The mean over the devices that are still learning, unless most are not."""
-    slopes = [(u.entries.slope, u.weight) for u in updates if isinstance(u.entries, Sloped)]
-    learning = [(slope, weight) for slope, weight in slopes if slope != FITTED]
-    if 2 * len(learning) < len(slopes):
-        return FITTED
-    return fmean(*zip(*learning, strict=True)) if learning else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flare_common.algorithms.base import Guide, LocalRound, Notes, stored_values
-from flare_common.algorithms.flare.parameters import FITTED, Parameters
+from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.model.torch_internals import SECOND_MOMENTS, PlainSGD, adam_state
 
 RUNS, RUN = 4093, 128
@@ -156,8 +156,7 @@ class Slope(FlareGuide):
     """Measures whether the last delta fell short or went too far, for the server's stretch.
 
     Over the coordinates that it moved, this is the gradient's sum against the move over the sum of
-    the gradient's magnitudes. Once the data is fitted that stays positive, since more confidence
-    always lowers the training loss. So a gradient that has faded reports `FITTED` instead.
+    the gradient's magnitudes.
     """
 
     tells_of_gradients = True
@@ -179,10 +178,4 @@ class Slope(FlareGuide):
             self.total += float(along.abs().sum())
 
     def finish(self) -> Notes:
-        if not 0 < self.total < math.inf:
-            return {}
-        local = self.local
-        usual = float(local.memory.get("usual_gradient", self.total))
-        usual += (self.total - usual) * min(1, local.rounds_since / local.k)
-        local.memory["usual_gradient"] = torch.tensor([usual], dtype=torch.float64)
-        return {"slope": FITTED if self.total < self.p.faded * usual else self.fall / self.total}
+        return {"slope": self.fall / self.total} if 0 < self.total < math.inf else {}

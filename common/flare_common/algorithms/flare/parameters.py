@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-FITTED = -1.0
-"""The slope of a device that has nothing left to learn."""
-
 
 @dataclass(frozen=True)
 class Parameters:
@@ -20,7 +17,6 @@ class Parameters:
     first_stretch: float = 3.0  # The stretch multiplies the gain at every coordinate.
     most_stretch: float = 16.0  # On a plateau the slope never turns, and more can saturate a model.
     unstretched_share: float = 0.01  # The stretch is at most 1 where updates hold this share.
-    faded: float = 0.2  # A gradient under this share of its mean so far shows fitted data.
     first_response: float = 3.0  # The stretch's log moves by the slope times this over √k,
     least_response: float = 0.3  # or times this if that is more.
     fleet_overshoot: float = 0.2  # The slope is held this over √updates below zero, being noisy,
