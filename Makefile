@@ -52,6 +52,8 @@ bench: peers
 	$(BIN)/python -m benchmarks.device_cost $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python -m benchmarks.bookkeeping --huge
 	$(BIN)/python -m benchmarks.fleet_scale
+	$(BIN)/python -m benchmarks.sampled_round
+	$(BIN)/python -m benchmarks.simulated_fleet
 	$(BIN)/python -m benchmarks.codec --data "$(DATA)"
 	$(BIN)/python -m benchmarks.operations
 	$(BIN)/uv pip install -q -p .venv -c constraints.txt -e '.[peft]'
