@@ -20,7 +20,9 @@ from flare_client.rounds.run_state import settings_in
 from flare_client.rounds.store import Store
 from flare_client.training.check_once import CheckOnce
 from flare_client.training.task_learner import TaskLearner, open_task_learner
+from flare_common import codec
 from flare_common.errors import FlareError
+from flare_common.model.entries import Entries
 from flare_common.model.weights import Weights
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
@@ -57,6 +59,18 @@ class Allocator:
         with suppress(PermissionError):  # Windows keeps a mapped file, until the next start.
             Path(file.name).unlink()
         return mapped
+
+
+class SharedDecoder:
+    """Devices are sent the same delta one after another, and only read it, so one decodes it."""
+
+    def __init__(self) -> None:
+        self._last: tuple[tuple[bytes, int], Entries] | None = None
+
+    def __call__(self, payload: bytes, size: int) -> Entries:
+        if self._last is None or self._last[0] != (payload, size):
+            self._last = (payload, size), codec.decode(payload, size)
+        return self._last[1]
 
 
 def simulate(
@@ -113,6 +127,7 @@ def simulate(
             sites = [replace(site, processor="cpu") for site in sites]
         crews = crew_count(len(sites), processor)
         allocate = Allocator(state.parent, memory / crews if processor.type == "cpu" else needed)
+        decode = SharedDecoder()
         fleet = [
             Device(
                 partial(open_learner, site),
@@ -120,6 +135,7 @@ def simulate(
                 name=site.name,
                 objection=partial(absence, index) if presence < 1 else lambda round: "",
                 allocate=allocate,
+                decode=decode,
                 save_every=math.inf,
                 protection=Protection(simulated=True),
             )

@@ -15,9 +15,10 @@ from flare_client.link.responder import Answer
 from flare_client.privacy.protecting import Protection
 from flare_client.rounds.probation import Probation
 from flare_client.rounds.progress import DownloadProgress
-from flare_client.rounds.run_state import RunState, settings_in
+from flare_client.rounds.run_state import Decode, RunState, settings_in
 from flare_client.rounds.store import Exporter, Store
 from flare_client.training.learner import DivergedError, Learner, SittingOut
+from flare_common import codec
 from flare_common.errors import FlareError, TransientError, UnfitError, WrongServerError, printable
 from flare_common.privacy.disclosure import privacy_unit, same_run, withhold
 from flare_common.protocol.brief import layout_in, next_ticket
@@ -52,6 +53,7 @@ class Device:
     objection: Callable[[int], str] = lambda round: ""
     """Why the device should not work on this round, if it should not."""
     allocate: Callable[[int, torch.device], Tensor] = in_memory
+    decode: Decode = codec.decode
     clock: Callable[[], float] = time.monotonic
     tickets: random.Random = field(default_factory=random.SystemRandom)
     on_reply: Callable[[wire.Request, wire.Reply], None] = lambda request, reply: None
@@ -149,7 +151,7 @@ class Device:
             return wire.Reply(lost=DONE)
         self._ticket, self._unsaved = request.ticket, True
         try:
-            run.follow(request, self.store.keep_block)
+            run.follow(request, self.store.keep_block, self.decode)
         except (ValueError, IndexError, RuntimeError) as error:
             self.run = None  # It may be half changed, so it must not be saved.
             raise FlareError(f"The server sent a model that does not fit: {error}.") from error

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 DELTA_SAMPLE = 4096
 KeepBlock = Callable[[int, bytes], None]
+Decode = Callable[[bytes, int], Entries]
 
 
 def settings_in(brief: wire.Brief) -> TrainingSettings:
@@ -77,7 +78,9 @@ class RunState:
         self.brief, self.settings = brief, settings
         self.compressor = self.algorithm.compressor(self.layout, settings)
 
-    def follow(self, request: wire.Request, keep_block: KeepBlock) -> None:
+    def follow(
+        self, request: wire.Request, keep_block: KeepBlock, decode: Decode = codec.decode
+    ) -> None:
         """Apply what the request brings. `keep_block` stores blocks that a save leaves out."""
         replica = self.replica
         start = request.round - len(request.deltas)
@@ -88,7 +91,7 @@ class RunState:
             self.buffers = None
         replica.round = start
         for payload in request.deltas:
-            replica.apply(delta := codec.decode(payload, self.layout.size))
+            replica.apply(delta := decode(payload, self.layout.size))
             self.last_delta = _sample(delta)
         for block in request.blocks:
             self.write_block(block.number, read_block(block, self.layout, self.grids), keep_block)

@@ -3,6 +3,8 @@
 It finds accidents. It is no defence against someone who chooses the weights.
 """
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,7 @@ BLOCK_WORDS = 1 << 16
 Digests = NDArray[np.uint64]
 
 
+@cache
 def _keys(start: int, count: int) -> Digests:
     """Outputs `start + 1` onwards of SplitMix64 with seed 0, made odd."""
     z = np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
