@@ -21,6 +21,7 @@ from torch.utils.data import default_collate
 from flare_common.errors import FlareError, suggestion
 from flare_common.learning.losses import default_loss, loss_of
 from flare_common.learning.randomness import seeded
+from flare_common.model.sharing import may_keep_parts, share_parts
 from flare_common.model.torch_internals import PlainSGD, without_compile_wrappers
 from flare_common.model.weights import Weights, find_processor
 from flare_common.site import Site
@@ -103,7 +104,7 @@ class Task:
         if not isinstance(model, nn.Module):
             raise FlareError(f"model() returned {type(model).__name__}. Return a torch.nn.Module.")
         # Each call must give a model of its own. A small device cannot build two on the off chance.
-        if _may_hold_a_module(self.model, set()):
+        if may_keep_parts(self.model):
             with seeded(seed):
                 shares = share_parts(model, self.model(site))
             if shares:
@@ -123,30 +124,6 @@ class Task:
                     f"task.{key} cannot be the text {value!r}. "
                     f"Write it like its default, {json.dumps(default)}."
                 )
-
-
-def share_parts(one: nn.Module, other: nn.Module) -> bool:
-    return not {*one.modules(), *one.parameters()}.isdisjoint(
-        {*other.modules(), *other.parameters()}
-    )
-
-
-def _may_hold_a_module(value: object, seen: set[object]) -> bool:
-    """Whether it is a module or a cache, or a function that names one, if only through helpers."""
-    if not inspect.isfunction(value):
-        return isinstance(value, nn.Module) or hasattr(type(value), "cache_info")
-    seen.add(value)
-    outside = inspect.getclosurevars(value)
-    own = [
-        named
-        for named in outside.globals.values()
-        if not inspect.isfunction(named) or named.__globals__ is value.__globals__
-    ]
-    return any(
-        _may_hold_a_module(named, seen)
-        for named in (*own, *outside.nonlocals.values())
-        if not (inspect.isfunction(named) and named in seen)
-    )
 
 
 def load_task(name_or_file: str) -> Task:

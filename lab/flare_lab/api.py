@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from copy import deepcopy
 from dataclasses import replace
 from numbers import Integral
 from os import PathLike
@@ -23,9 +22,9 @@ from torch import nn
 from flare_common.console.config import combine
 from flare_common.console.progress import LogHandler, Meter
 from flare_common.errors import FlareError
+from flare_common.model.sharing import Unshared
 from flare_common.settings import Settings
-from flare_common.site import Site
-from flare_common.task import Task, from_module, load_task, share_parts
+from flare_common.task import Task, from_module, load_task
 from flare_lab import simulation
 from flare_lab.result import Result
 from flare_server.exporting.choosing import Choice
@@ -122,24 +121,8 @@ def _task_from(task: object) -> Task:
         )
     if isinstance(task.model, nn.Module):
         raise FlareError("A task's model is a function that builds it: model=lambda site: net.")
-    return replace(task, model=_Unshared(task))
-
-
-class _Unshared:
-    """A notebook's model() often returns layers made in an earlier cell, which must not change.
-
-    Two calls tell, however deep in its code they are, and frozen layers are copied too.
-    """
-
-    def __init__(self, task: Task) -> None:
-        self._make = task.model
-        self._shares: bool | None = None
-
-    def __call__(self, site: Site) -> nn.Module:
-        model = self._make(site)
-        if self._shares is None and isinstance(model, nn.Module):
-            self._shares = share_parts(model, self._make(site))
-        return deepcopy(model) if self._shares else model
+    # Rebuilding or exporting the result must not change a network from an earlier cell either.
+    return replace(task, model=Unshared(task.model))
 
 
 def _new_folder(name: str) -> Path:

@@ -51,7 +51,7 @@ class Result:
             self.folder, Path(path), str(self.round if round is None else round), format, self.task
         )
 
-    def plot(self) -> Figure:
+    def plot(self) -> Picture:
         """A panel for the training loss, for each metric, and for each of `model`'s matrices."""
         curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
         for record in self.history:
@@ -80,7 +80,7 @@ class Result:
         return picture
 
     def _repr_png_(self) -> bytes:
-        return Picture._repr_png_(self.plot())  # type: ignore[arg-type]
+        return self.plot()._repr_png_()
 
 
 def _draw_curves(panel: Axes, title: str, lines: dict[str, list[tuple[int, float]]]) -> None:

@@ -19,10 +19,12 @@ from flare_client.rounds.device import Device, in_memory
 from flare_client.rounds.run_state import settings_in
 from flare_client.rounds.store import Store
 from flare_client.training.check_once import CheckOnce
+from flare_client.training.data import Turn
 from flare_client.training.task_learner import TaskLearner, open_task_learner
 from flare_common import codec
 from flare_common.errors import FlareError
 from flare_common.model.entries import Entries
+from flare_common.model.sharing import Unshared
 from flare_common.model.weights import Weights
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
@@ -90,6 +92,7 @@ def simulate(
     `devices` is how many share `data`, or a data folder for each. In each round, the share
     `presence` of them takes part. Their state goes to disk past `memory` bytes.
     """
+    task = replace(task, model=Unshared(task.model))
     state = journal_path(folder).parent / "devices"
     sites = _sites(devices, data, state, settings)
     if settings.min_updates > len(sites):
@@ -100,8 +103,9 @@ def simulate(
 
     check_once, first = CheckOnce(), list[Weights]()
 
-    def open_learner(site: Site, brief: wire.Brief, told: TrainingSettings) -> TaskLearner:
-        learner = open_task_learner(task, site, None, brief, told, check_once, len(sites))
+    def open_learner(index: int, brief: wire.Brief, told: TrainingSettings) -> TaskLearner:
+        turn = Turn(index, len(sites))
+        learner = open_task_learner(task, sites[index], None, brief, told, check_once, turn)
         # Each has a model of its own. They train in turn, so one set of weights serves them all.
         if not first:
             first.append(learner.weights)
@@ -130,7 +134,7 @@ def simulate(
         decode = SharedDecoder()
         fleet = [
             Device(
-                partial(open_learner, site),
+                partial(open_learner, index),
                 Store(site.state.parent),
                 name=site.name,
                 objection=partial(absence, index) if presence < 1 else lambda round: "",
@@ -144,7 +148,7 @@ def simulate(
         if crews > 1:
             with suppress(Exception):  # Its device will meet any error again, and report it.
                 # What the task loads once, and the check before round 1, then serve every crew.
-                open_learner(sites[0], run.brief, settings_in(run.brief))
+                open_learner(0, run.brief, settings_in(run.brief))
         with at_work(fleet, crews, state.parent, max(LONG_LOG, 2 * needed), run.round > 0) as work:
             complete = serve(run, [work], stop, on_round, attempts=ATTEMPTS)
     return complete

@@ -280,3 +280,16 @@ def test_a_stream_with_no_length_is_refused(tmp_path):
 
     with pytest.raises(FlareError, match="Add __len__"):
         rehearse(task_with(train_data=lambda site: Endless()), tmp_path)
+
+
+def test_devices_with_a_folder_each_do_not_draw_alike(tmp_path):
+    draws = []
+
+    def loss(model, batch):
+        draws.append(torch.rand(()).item())
+        return model(batch[0]).sum()
+
+    task = task_with(loss=loss, test_data=None)
+    rehearse(task, tmp_path / "run", [tmp_path / "north", tmp_path / "south"], rounds=1, steps=1)
+    north, south = draws[-2:]
+    assert north != south

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from flare_client.link.responder import Answer
 from flare_client.privacy.protecting import Protection
+from flare_client.rounds.export import Exporter
 from flare_client.rounds.probation import Probation
 from flare_client.rounds.progress import DownloadProgress
 from flare_client.rounds.run_state import Decode, RunState, settings_in
-from flare_client.rounds.store import Exporter, Store
+from flare_client.rounds.store import Store
 from flare_client.training.learner import DivergedError, Learner, SittingOut
 from flare_common import codec
 from flare_common.errors import FlareError, TransientError, UnfitError, WrongServerError, printable
@@ -211,7 +212,6 @@ class Device:
         return self._begin_session(known)
 
     def _begin_session(self, brief: wire.Brief) -> wire.Reply:
-        self._unit = privacy_unit(brief)
         try:
             run = self.run if self.run and same_run(self.run.brief, brief) else self._join(brief)
             run.rebrief(brief)

@@ -5,6 +5,7 @@ import logging
 from flare_common.console.progress import Meter
 from flare_common.console.units import format_size
 from flare_common.model.layout import BLOCK_BYTES
+from flare_common.protocol.blocks import block_bytes
 from flare_common.protocol.buffers import payload_bytes
 from flare_common.protocol.wire import round_pb2 as wire
 
@@ -22,7 +23,7 @@ class DownloadProgress:
         if not request.blocks:
             return
         self._blocks += len(request.blocks)
-        self._bytes += sum(len(block.data) for block in request.blocks)
+        self._bytes += sum(map(block_bytes, request.blocks))
         total, size = self._blocks + request.blocks_left, format_size(self._bytes)
         if request.blocks_left:
             # The server counts blocks, and the last of each tensor is short.
@@ -44,7 +45,7 @@ class RoundProgress:
     def __call__(self, request: wire.Request, reply: wire.Reply) -> None:
         self._up += len(reply.update.payload) + reply.scores.ByteSize()
         self._up += payload_bytes(reply.buffers)
-        self._down += sum(map(len, request.deltas)) + sum(len(b.data) for b in request.blocks)
+        self._down += sum(map(len, request.deltas)) + sum(map(block_bytes, request.blocks))
         self._down += payload_bytes(request.buffers)
         self._down += sum(map(len, request.train.recovery.updates.values()))
         if reply.HasField("update"):

@@ -1,10 +1,8 @@
-"""What a device keeps on disk: its state, and the model for its own programs."""
+"""What a device keeps on disk: its state of a run."""
 
 import io
 import logging
-import math
 import pickle
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,10 +25,6 @@ from flare_common.storage.files import replacing
 from flare_common.storage.tensor_file import TensorFile, write_tensors
 
 log = logging.getLogger(__name__)
-
-EXPORT_EVERY = 10.0
-EXPORT_SHARE = 0.02
-"""Exports are spaced so that they take at most this share of the time."""
 
 
 class Store:
@@ -158,33 +152,6 @@ class Store:
     def _set_aside(self, error: DamagedFileError) -> None:
         log.warning("%s This device starts its part in the run afresh.", error)
         self._path.replace(self._path.with_suffix(".damaged"))
-
-
-class Exporter:
-    """Rewrites the `--export` file, as often as that stays cheap."""
-
-    def __init__(self, path: Path | None, clock: Callable[[], float]) -> None:
-        self._path = path
-        self._clock = clock
-        self._next_at = -math.inf
-        self._written: tuple[bytes, int] | None = None
-
-    def hurry(self) -> None:
-        self._next_at = -math.inf
-
-    def update(self, run: RunState | None) -> None:
-        """Write the model if that is due, and it is whole and has its buffers."""
-        began = self._clock()
-        if self._path is None or run is None or not run.whole or began < self._next_at:
-            return
-        version = (run.brief.run, run.replica.round)
-        if version == self._written or (run.layout.travelling and run.buffers is None):
-            return
-        self._next_at = began + EXPORT_EVERY
-        run.load_model()
-        run.learner.weights.export(self._path, {"round": version[1], "run": version[0].hex()})
-        self._written = version
-        self._next_at = began + max(EXPORT_EVERY, (self._clock() - began) / EXPORT_SHARE)
 
 
 def _packed(value: object) -> Tensor:

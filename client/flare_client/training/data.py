@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -28,11 +28,20 @@ class NoExamples(SittingOut):
     """A data set is empty."""
 
 
+class Turn(NamedTuple):
+    """A simulated device's place among those that take turns on one machine."""
+
+    place: int
+    devices: int
+
+
 class SiteData:
     """One device's examples, and the keys that its random draws follow from."""
 
-    def __init__(self, task: Task, site: Site, seed: int, sharers: int = 1) -> None:
+    def __init__(self, task: Task, site: Site, seed: int, turn: Turn | None = None) -> None:
         self._site, self._seed = site, seed
+        # Simulated devices with a data folder each all have the index 0, and must not draw alike.
+        self._place, sharers = turn or (site.index, 1)
         lasting = seed if site.trial else lasting_secret(site.state.parent / "secret")
 
         def fresh(load: Callable[[Site], Any]) -> FreshData:
@@ -44,7 +53,7 @@ class SiteData:
     def key(self, round: int) -> tuple[int, ...]:
         """A real device never draws the same twice: repeated noise could be subtracted away."""
         if self._site.trial:
-            return self._seed, self._site.index, round
+            return self._seed, self._place, round
         return (fresh_secret(),)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flare_client.training.check_once import CheckOnce
-from flare_client.training.data import Cursor, NoExamples, SiteData
+from flare_client.training.data import Cursor, NoExamples, SiteData, Turn
 from flare_client.training.learner import DivergedError, Learner, SittingOut, Trained
 from flare_client.training.local_work import LocalWork
 from flare_client.training.optimizers import CarriedState, Schedule, groups_of
@@ -251,7 +251,7 @@ def open_task_learner(
     brief: wire.Brief,
     settings: TrainingSettings,
     check_once: CheckOnce | None = None,
-    sharers: int = 1,
+    turn: Turn | None = None,
 ) -> TaskLearner:
     """Build the model of `task`, or else of the installed task that the brief names."""
     if settings.app:
@@ -273,7 +273,7 @@ def open_task_learner(
         )
     site = replace(site, options=settings.task)
     site.state.mkdir(parents=True, exist_ok=True)
-    data = SiteData(task, site, settings.seed, sharers)
+    data = SiteData(task, site, settings.seed, turn)
     checked = partial(check_once or CheckOnce(), task, site, settings, data)
     checked()  # Now if there is data, so that the model and its copy are not in memory together.
     weights = task.weights_of(task.seeded_model(site, settings.seed), site)

@@ -47,6 +47,11 @@ def read_block(block: wire.Block, layout: Layout, grids: Grids) -> bytes:
     return values.tobytes()
 
 
+def block_bytes(block: wire.Block) -> int:
+    """Its payload."""
+    return len(block.data) + len(block.codes)
+
+
 def _step(layout: Layout, number: int, grids: Grids) -> np.float32 | None:
     if number >= len(layout.block_starts):
         return None

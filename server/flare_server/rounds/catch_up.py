@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flare_common.model.digest import Digests
-from flare_common.protocol.blocks import write_block
+from flare_common.protocol.blocks import block_bytes, write_block
 from flare_common.protocol.brief import grids_in, read_digests
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.storage.run import Run
@@ -52,7 +52,7 @@ class CatchUp:
         while self.missing and size < room:
             block = write_block(model.replica, self.missing.pop(), grids)
             request.blocks.append(block)
-            size += len(block.data) + len(block.codes)
+            size += block_bytes(block)
         request.blocks_left = len(self.missing)
         if not self.missing:
             request.digest, self.expected = model.digest, model.replica.digests

@@ -64,6 +64,19 @@ def test_a_simulation_learns_and_shows_its_epsilon_everywhere(tmp_path, monkeypa
         assert told == {"epsilon": epsilon, "delta": 1e-5, "unit": "example"}
 
 
+@pytest.mark.parametrize(
+    ("unit", "personal", "covered"),
+    [("example", ["2.*"], True), ("device", [], True), ("device", ["2.*"], False)],
+)
+def test_a_devices_export_names_the_limit_that_covers_it(unit, personal, covered, tmp_path):
+    with Rig(tmp_path, 1, replace(TINY, personal=personal)) as rig:
+        rig.boot(0, export=(export := tmp_path / "export.safetensors"))
+        rig.serve(**QUICK | {"rounds": 1, "privacy_unit": unit}).until()
+    with safe_open(export, "pt") as file:
+        told = json.loads(file.metadata().get("privacy", "null"))
+    assert told == ({"limit": 8, "delta": 1e-5, "unit": unit} if covered else None)
+
+
 def test_with_only_validation_data_a_run_ends_with_nothing_scored(tmp_path):
     task = replace(TINY, test_data=None, validation_data=tiny_task.train_data)
     result = flare_lab.simulate(task, 1, run=tmp_path, progress=False, **QUICK)

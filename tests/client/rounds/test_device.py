@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -54,6 +55,19 @@ def test_the_export_follows_the_run_and_ends_as_its_model(rig):
     rig.until()
     final = load_file(rig.run.folder / "model.safetensors")
     assert all(tensor.equal(final[name]) for name, tensor in load_file(export).items())
+
+
+def test_a_round_that_comes_again_with_other_weights_is_exported_again(rig):
+    device = rig.boot(0, export=(export := rig.folder / "current.safetensors"))
+    rig.serve(rounds=1).until()
+    shutil.copytree(rig.run.folder, rig.folder / "backup")
+    rig.serve(rounds=2).until()
+    before = load_file(export)
+    rig.serve("backup", rounds=2, lr=0.01).until()
+    assert device.run.replica.round == 2
+    final = load_file(rig.run.folder / "model.safetensors")
+    assert all(tensor.equal(final[name]) for name, tensor in load_file(export).items())
+    assert not before["2.weight"].equal(final["2.weight"])
 
 
 def test_another_protocol_version_says_which_end_to_upgrade(rig):

@@ -2,12 +2,11 @@
 
 import threading
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from flwr.app import ArrayRecord
 from safetensors.torch import load_file, load_model
 from torch import nn
 from torch.utils.data import IterableDataset, Subset
@@ -18,7 +17,6 @@ from flare_common import Site
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 from flare_common.task import load_task
-from flare_server.flower.app_task import starting_from
 from rigs import personal_task, tiny_task
 from rigs.deployment import Deployment, same_weights
 from rigs.rig import Rig
@@ -102,20 +100,10 @@ def test_simulated_devices_share_no_state_of_the_model_object(tmp_path):
     assert simulated.metrics["accuracy"] > 0.95
 
 
-@pytest.mark.parametrize("way", ["directly", "by a helper", "by a cache", "with initial arrays"])
-def test_a_model_that_the_task_holds_as_a_global_is_not_shared_either(tmp_path, way):
+def test_simulated_devices_do_not_share_a_model_that_the_task_keeps_out_of_sight(tmp_path):
     task = load_task(str(TASK))
-    held = task.seeded_model(Site(), 0)
-
-    def helper(depth):
-        return helper(depth - 1) if depth else held
-
-    cached = cache(lambda: task.seeded_model(Site(), 0))
-    ways = {"by a helper": lambda site: helper(1), "by a cache": lambda site: cached()}
-    holding = replace(task, model=ways.get(way, lambda site: held))
-    if way == "with initial arrays":
-        holding = starting_from(ArrayRecord(held.state_dict()), holding)
-    shared = rehearse(holding, tmp_path / "held", rounds=5)
+    kept = SimpleNamespace(models=[task.seeded_model(Site(), 0)])
+    shared = rehearse(replace(task, model=lambda site: kept.models[0]), tmp_path / "kept", rounds=5)
     assert same_weights(shared.export, rehearse(task, tmp_path / "built", rounds=5).export)
 
 
