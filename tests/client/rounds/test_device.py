@@ -63,7 +63,8 @@ def test_a_round_that_comes_again_with_other_weights_is_exported_again(rig):
     shutil.copytree(rig.run.folder, rig.folder / "backup")
     rig.serve(rounds=2).until()
     before = load_file(export)
-    rig.serve("backup", rounds=2, lr=0.01).until()
+    rig.serve("backup", nodes=[1, 2], rounds=2, min_devices=2).until()
+    rig.serve("backup", rounds=2).until()
     assert device.run.replica.round == 2
     final = load_file(rig.run.folder / "model.safetensors")
     assert all(tensor.equal(final[name]) for name, tensor in load_file(export).items())
