@@ -67,9 +67,10 @@ class Puppet:
             reply.status.CopyFrom(wire.Status(ticket=1, round=self._round, whole=True))
         elif job == "train":
             payload = random.choice(self._payloads)
-            reply.update.CopyFrom(
-                wire.Update(payload=payload, examples=600, loss=1, residual_norm=1)
-            )
+            update = wire.Update(payload=payload, examples=600, loss=1, residual_norm=1)
+            if request.train.HasField("privacy"):
+                update.draws[1] = request.train.privacy.drawn + 1
+            reply.update.CopyFrom(update)
         else:
             reply.done.SetInParent()
         return reply.SerializeToString()

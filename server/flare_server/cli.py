@@ -12,7 +12,6 @@ from typer import Argument, Option
 from flare_common.console.command import importing, new_command, run_command, stop_on_signals
 from flare_common.errors import FlareError, printable
 from flare_server import flags
-from flare_server.gateway.broker.address import read_broker
 
 if TYPE_CHECKING:
     from flare_server.fleet.register import Fleet
@@ -80,6 +79,8 @@ def run_server(
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to RUN/tensorboard.")] = False,
 ) -> None:
     """Begin a run, or resume the one in its folder."""
+    from flare_server.gateway.broker.address import read_broker
+
     if insecure and certificate:
         raise FlareError("--insecure turns TLS off, so it cannot go with --certificate.")
     off = (listen or "").strip().lower() == "off"
@@ -113,6 +114,8 @@ def gateway(
     insecure: Insecure = False,
 ) -> None:
     """Hold devices' connections for a run in another process, until stopped."""
+    from flare_server.gateway.broker.address import read_broker
+
     nats, stop = read_broker(broker, broker_login, broker_ca), stop_on_signals()
     with importing():
         import asyncio
@@ -151,8 +154,9 @@ def show_status(
     all_devices: Annotated[bool, Option("--all", help="List every device.")] = False,
 ) -> None:
     """Say how a run is going, or how it went."""
-    from flare_server.status.reading import RunReader
-    from flare_server.status.text import as_text
+    with importing():
+        from flare_server.status.reading import RunReader
+        from flare_server.status.text import as_text
 
     status = RunReader(folder, all_devices=all_devices).read()
     print(json.dumps(status) if as_json else as_text(status, all_devices=all_devices))

@@ -15,7 +15,7 @@ class Joined:
     name: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes three times as long to make.
 class Received:
     """A device has sent a frame."""
 

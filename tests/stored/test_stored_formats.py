@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from flare_client.link.identity import Identity
 from flare_common.protocol.invite import read_invite
 from flare_server.fleet.register import Fleet
+from flare_server.status.reading import RunReader
 from rigs.rig import Rig
 
 SETTINGS = {"uplink": "32B", "task": {"width": 8}, "eval_every": 5}
@@ -27,6 +28,9 @@ def test_a_run_its_devices_and_their_fleet_carry_on(archive, tmp_path, caplog):
     with tarfile.open(archive) as stored:
         stored.extractall(tmp_path, filter="data")
     expected = load_file(tmp_path / "expected.safetensors")
+    status = RunReader(tmp_path / "run").read()
+    assert [device["updates"] for device in status["devices"]] == [7, 7]
+    assert status["device_states"] == {"connected at the end": 2}
     with Rig(tmp_path, devices=2) as rig:
         rig.serve(nodes=[], rounds=9, **SETTINGS)
         assert rig.run.round == 7

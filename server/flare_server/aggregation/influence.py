@@ -1,6 +1,6 @@
 """How much each device may count: by its data, and never by an absurd claim."""
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
@@ -8,7 +8,7 @@ from statistics import median_low
 import numpy as np
 
 from flare_common.algorithms.base import Algorithm, WeightedUpdate
-from flare_common.model.entries import Entries
+from flare_common.model.entries import Entries, Values
 
 MAX_WEIGHT = 2.0
 USUAL_NORM_FALL = 0.95
@@ -16,6 +16,8 @@ USUAL_NORM_FLOOR = 0.05
 """Of its peak. Or a fleet with nothing left to learn would silence a device with new data."""
 LONE_NORM_RISE = 1.2
 ABSURD = 100.0
+_BUFFER = 8192
+"""Values that numpy converts at once. Within so many, rows add up as each would alone."""
 
 
 @dataclass(slots=True)
@@ -56,14 +58,25 @@ def weigh(
     ], usual
 
 
-def norm(update: Entries) -> float:
-    return math.sqrt(np.einsum("i,i", update.values, update.values, dtype=np.float64))
+def norms(updates: Sequence[Values]) -> list[float]:
+    """Short ones of the same length are measured together."""
+    by_length, squares = defaultdict(list), np.empty(len(updates))
+    for place, values in enumerate(updates):
+        by_length[len(values)].append(place)
+    for length, places in by_length.items():
+        step = max(1, _BUFFER // max(1, length))
+        for some in (places[start : start + step] for start in range(0, len(places), step)):
+            rows = np.array([updates[place] for place in some])
+            squares[some] = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
+    found: list[float] = np.sqrt(squares).tolist()
+    return found
 
 
 def weights_by_examples(examples: Sequence[float]) -> list[float]:
     """In proportion to the examples held, up to twice the median device's."""
-    middle = max(1, median_low(examples))
-    return [min(max(1, count) / middle, MAX_WEIGHT) for count in examples]
+    shares = np.fmax(1.0, examples) / max(1, median_low(examples))
+    weights: list[float] = np.minimum(shares, MAX_WEIGHT).tolist()
+    return weights
 
 
 def usual_norm(norms: Sequence[float], before: float, peak: float) -> float:

@@ -121,10 +121,12 @@ def _clustering(sent: Sequence[Contribution], weights: int) -> Column:
     """
     none = np.zeros(1, np.int64)
     named = [
-        none if (e := update.entries) is None or e.indices is None or not len(e) else e.indices
+        none
+        if (e := update.entries) is None or e.indices is None or not e.indices.size
+        else e.indices
         for update in sent
     ]
-    counts = np.array([len(indices) for indices in named])
+    counts = np.array([*map(len, named)])
     starts = np.cumsum(counts) - counts
     gaps = np.diff(np.concatenate(named), prepend=0)
     gaps[starts] = 1

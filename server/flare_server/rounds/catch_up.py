@@ -11,7 +11,7 @@ import numpy as np
 
 from flare_common.model.digest import Digests
 from flare_common.protocol.blocks import block_bytes, write_block
-from flare_common.protocol.brief import grids_in, read_digests
+from flare_common.protocol.brief import read_digests
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.storage.run import Run
 
@@ -48,9 +48,8 @@ class CatchUp:
         if self.round < run.round:
             return size
         room += size
-        grids = grids_in(run.brief, layout) if self.missing else {}
         while self.missing and size < room:
-            block = write_block(model.replica, self.missing.pop(), grids)
+            block = write_block(model.replica, self.missing.pop(), run.grids)
             request.blocks.append(block)
             size += block_bytes(block)
         request.blocks_left = len(self.missing)

@@ -108,8 +108,9 @@ class Coordinator:
             if reporter.behind:
                 scorer.patience.end_if_exhausted()  # So that the last round is evaluated.
                 if scorer.due(run.round):
-                    with poller.pace.evaluating():
+                    with poller.polls.itemising() as traffic:
                         yield from evaluating.evaluate(poller, scorer, reporter)
+                    poller.pace.note_evaluation(traffic.values())
                 reporter.report()
                 divergence.after_round()
                 yield Turn("reported", Poll("train", run.round))

@@ -1,13 +1,13 @@
 """Whom a round waits for, and for how long."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_low
 
-from flare_common.settings import Settings
 from flare_server.planning.choice import grace_at
 from flare_server.rounds.sessions import Session
 from flare_server.storage.roster import DeviceRecord
+from flare_server.storage.run import Run
 
 SLACK = 3.0
 """A device may take this many times as long as the typical one."""
@@ -20,17 +20,15 @@ class Deadlines:
     """What the devices' recent times say about one poll."""
 
     def __init__(
-        self,
-        settings: Settings,
-        ready: Mapping[DeviceRecord, Session],
-        invited: set[DeviceRecord] | None,
+        self, run: Run, ready: Mapping[DeviceRecord, Session], invited: set[DeviceRecord] | None
     ) -> None:
-        self._fixed = settings.deadline
-        self.asked = (
-            dict(ready) if invited is None else {d: ready[d] for d in invited if d in ready}
+        self._fixed = run.settings.deadline
+        self.asked = ready if invited is None else {d: ready[d] for d in invited if d in ready}
+        self._asked_at_first = len(self.asked)
+        self._grace = grace_at(run.settings.every)
+        times = _last_times(self.asked.values()) or _last_times(
+            ready[device] for device in run.devices.recent(run.round) if device in ready
         )
-        self._grace = grace_at(settings.every)
-        times = _last_times(self.asked) or _last_times(ready)
         self._typical = median_low(times) if times else None
 
     def awaited(self, now: float) -> set[DeviceRecord]:
@@ -58,10 +56,10 @@ class Deadlines:
             return self._fixed
         if self._typical is not None:
             return max(SHORTEST_DEADLINE, self._grace, SLACK * self._typical)
-        half = so_far and 2 * len(so_far) >= len(self.asked)
+        half = so_far and 2 * len(so_far) >= self._asked_at_first
         median = so_far[(len(so_far) - 1) // 2] if so_far else 0
         return max(SHORTEST_DEADLINE if half else BLIND_DEADLINE, self._grace, SLACK * median)
 
 
-def _last_times(sessions: Mapping[DeviceRecord, Session]) -> list[float]:
-    return [session.recent[-1] for session in sessions.values() if session.recent]
+def _last_times(sessions: Iterable[Session]) -> list[float]:
+    return [session.recent[-1] for session in sessions if session.recent]

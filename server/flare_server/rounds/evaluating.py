@@ -83,9 +83,9 @@ def measure_buffers(poller: Poller) -> Phase:
 
 def calibrate(poller: Poller, size: int, until: float = math.inf) -> Phase:
     """Pool the buffers of up to `size` devices, if any answers in time."""
-    ready = poller.sessions.ready
-    among = {device for device in ready if device.counted == poller.run.round} or ready
-    poll = Poll("calibrate", poller.run.round, poller.draw(size, among, 1))
+    ready, round = poller.sessions.ready, poller.run.round
+    among = [d for d in poller.run.devices.recent(round) if d.counted == round and d in ready]
+    poll = Poll("calibrate", round, poller.draw(size, among or ready, 1))
     deadline = poller.ask(poll)
     yield from poller.wait(poll, lambda: min(deadline(), until))
     poller.polls.close()

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from statistics import median_low
 
 from flare_common.console.progress import format_duration
@@ -11,6 +10,7 @@ from flare_common.protocol import carrier
 from flare_common.protocol.link import TIMING
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server.planning.costs import MOST_ROUNDS_APART, Means, RoundCost, joining, pace_for
+from flare_server.rounds.poll import Traffic
 from flare_server.storage.metrics_file import Record
 from flare_server.storage.roster import DeviceRecord
 from flare_server.storage.run import Run
@@ -69,22 +69,13 @@ class Pace:
             "carrier_bytes": round(schedule.carrier_bytes),
         } | ({"every": self._every} if run.settings.plan else {})
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Measures what the evaluation inside costs."""
+    def note_evaluation(self, traffic: Iterable[Traffic]) -> None:
+        """Given what it has moved for each device."""
         run, schedule = self._run, self._schedule
-        devices = [*run.devices.values()] if "carrier_bytes" in run.record else []
-        before = [(device.up_bytes, device.down_bytes) for device in devices]
-        yield
-        moved = [
-            (device.up_bytes - up, device.down_bytes - down)
-            for device, (up, down) in zip(devices, before, strict=True)
-            if device.up_bytes > up
-        ]
-        if moved:
-            # The round's delta has come with it, and would otherwise have come with the next.
-            delta = len(run.model.delta)
-            cost = max(carrier.message(u) + carrier.message(max(0, d - delta)) for u, d in moved)
+        # The round's delta has come with it, and would otherwise have come with the next.
+        delta, message = len(run.model.delta), carrier.message
+        costs = (message(t.up) + message(max(0, t.down - delta)) for t in traffic if t.up)
+        if "carrier_bytes" in run.record and (cost := max(costs, default=0)):
             schedule.evaluation_bytes = cost
             schedule.carrier_bytes += cost
             run.record["carrier_bytes"] = round(schedule.carrier_bytes)

@@ -3,7 +3,9 @@
 import logging
 import math
 from bisect import insort
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -23,6 +25,8 @@ log = logging.getLogger(__name__)
 
 Job = Literal["train", "calibrate", "validate", "finish"]
 LARGEST_NORM = 1e18
+_ARRIVED = wire.Reply(update=wire.Update())
+"""Stands among the answers for an update that is among the arrivals."""
 
 
 @dataclass(eq=False)
@@ -61,6 +65,14 @@ Phase = Iterator[float | Turn]
 """A part of the run. It yields its turns, and the time by which it wants to look again."""
 
 
+@dataclass(slots=True)
+class Traffic:
+    """Bytes of payload."""
+
+    up: int = 0
+    down: int = 0
+
+
 class Polls:
     """Owns the open poll, and the updates that wait for a round to close."""
 
@@ -72,6 +84,7 @@ class Polls:
         self._run = run
         self._up_bytes = 0
         self._down_bytes = run.journal.facts.unreported_down_bytes
+        self._itemised: defaultdict[DeviceRecord, Traffic] | None = None
 
     def open(self, poll: Poll, awaited: set[DeviceRecord]) -> None:
         self.current = poll
@@ -118,8 +131,8 @@ class Polls:
         now = self.current
         still_good = arrived or (outcome == "buffers" and poll.round == self._run.round)
         if now and (now is poll or (now.job == poll.job and still_good)):
-            now.answers[device] = reply
-            self.excuse(device)
+            now.answers[device] = _ARRIVED if arrived else reply
+            now.awaited.discard(device)
         return arrived
 
     def decode_arrivals(self) -> None:
@@ -127,12 +140,15 @@ class Polls:
         fresh = {device: sent for device, sent in self.arrivals.items() if sent.entries is None}
         payloads = [sent.payload for sent in fresh.values()]
         decoded = codec.decode_many(payloads, self._run.layout.size)
+        sound = {}
         for (device, sent), entries in zip(fresh.items(), decoded, strict=True):
-            if not isinstance(entries, Entries):
+            if isinstance(entries, Entries):
+                sent.entries, sound[device] = entries, entries.values
+            else:
                 self._refuse(device, wire.Failure(text=str(entries)))
-                continue
-            sent.entries, sent.norm = entries, influence.norm(entries)
-            if sent.norm > LARGEST_NORM:
+        for device, norm in zip(sound, influence.norms([*sound.values()]), strict=True):
+            fresh[device].norm = norm
+            if norm > LARGEST_NORM:
                 # If every device's are, training has diverged short of infinity.
                 failure = wire.Failure(text="its values are absurdly large", diverged=True)
                 self._refuse(device, failure)
@@ -146,6 +162,18 @@ class Polls:
         self._down_bytes += down
         device.up_bytes += up
         device.down_bytes += down
+        if self._itemised is not None:
+            self._itemised[device].up += up
+            self._itemised[device].down += down
+
+    @contextmanager
+    def itemising(self) -> Iterator[dict[DeviceRecord, Traffic]]:
+        """Yields each device's traffic within the block."""
+        self._itemised = defaultdict(Traffic)
+        try:
+            yield self._itemised
+        finally:
+            self._itemised = None
 
     def take_traffic(self) -> dict[str, int]:
         traffic = {"up_bytes": self._up_bytes, "down_bytes": self._down_bytes}
@@ -163,7 +191,7 @@ class Polls:
     def _take_update(
         self, device: DeviceRecord, poll: Poll, update: wire.Update, seconds: float
     ) -> bool:
-        payload, loss = update.payload, update.loss
+        run, payload, loss = self._run, update.payload, update.loss
         self.count_traffic(device, up=len(payload))
         if len(payload) > poll.limit:
             self.blame(device, f"its update is {len(payload)} B, over {poll.limit} B")
@@ -171,7 +199,9 @@ class Polls:
         if not math.isfinite(loss):
             self.blame(device, "its loss is not finite")
             return False
-        if self._run.settings.protects_examples and not privacy.note_declaration(device, update):
+        if run.settings.protects_examples and not privacy.note_declaration(
+            run.devices, device, update
+        ):
             self.blame(device, "its update does not say what privacy it has spent")
             return False
         metrics = dict(update.metrics) if poll.inspected else None
@@ -182,7 +212,7 @@ class Polls:
         insort(self.seconds, seconds)
         device.seconds, device.examples, norm = seconds, int(sent.examples), update.residual_norm
         device.residual_norm = norm if math.isfinite(norm) else 0
-        self._run.devices.conclude(device, "")
+        run.devices.conclude(device, "")
         return True
 
     def _refuse(self, device: DeviceRecord, failure: wire.Failure) -> None:

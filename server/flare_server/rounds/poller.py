@@ -88,7 +88,7 @@ class Poller:
         """Open the poll. Returns what tells its deadline, which first answers may move."""
         sessions, now = self.sessions, self.clock()
         poll.held_back = self.pace.held_back(now)
-        deadlines = Deadlines(self.run.settings, sessions.ready, poll.invited)
+        deadlines = Deadlines(self.run, sessions.ready, poll.invited)
         if poll.job != "train":
             patience = deadlines.for_evaluation()
             sessions.ask_all(poll, deadlines.not_overdue(now, patience))

@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -37,6 +38,7 @@ RECOVERY_BYTES = 64_000
 PACK_PART_BYTES = 30_000
 """The most of a pack that a cut in the link wastes."""
 _NO_STEP = Step(b"", 0, None)
+_TICKET, _TICKET_TAG = struct.Struct("<BI"), wire.Request(ticket=1).SerializeToString()[0]
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +66,6 @@ class Session:
     rests_until: float = 0
     due_at: float = 0
     """If its rest was made longer than the fleet's, when that ends."""
-    exports: bool = False
     buffers_round: int = -1
     forgot_since: int | None = None
     recent: tuple[float, ...] = ()
@@ -107,6 +108,8 @@ class Sessions:
         )
         self._by_node: dict[int, Session] = {}
         self._parked: dict[Session, None] = {}
+        self._exporters: dict[Session, None] = {}
+        """Those that want the buffers whenever there are new ones."""
         self._steps = Steps(run)
         self._on_change = on_change
 
@@ -129,12 +132,15 @@ class Sessions:
 
     def _concerned(self, poll: Poll, now: float) -> Iterable[Session]:
         """Those outside a sample are passed over, unless there may be news for them."""
-        run, rests = self._run, poll.quiet_until - now >= REST_WORTH_TELLING
-        news = rests or run.settings.plan or run.model.buffers_round == run.round
-        if poll.invited is None or (news and poll.job == "train"):
+        rests = poll.quiet_until - now >= REST_WORTH_TELLING or self._run.settings.plan
+        if poll.invited is None or (rests and poll.job == "train"):
             return self._by_node.values()
         invited = sorted(poll.invited, key=lambda device: device.id)
-        return filter(None, map(self.by_device.get, invited))
+        new_buffers = poll.job == "train" and self._run.model.buffers_round == poll.round
+        exporters = (
+            [s for s in self._exporters if s.device not in poll.invited] if new_buffers else []
+        )
+        return [*filter(None, map(self.by_device.get, invited)), *exporters]
 
     def rest_until(self, moment: float) -> None:
         """No poll opens before then. Under a plan, heartbeats would cost more than saying so."""
@@ -179,6 +185,7 @@ class Sessions:
     def _drop(self, session: Session) -> None:
         del self._by_node[session.node]
         self._parked.pop(session, None)
+        self._exporters.pop(session, None)
         if device := session.device:
             del self.by_device[device]
             self._make_unready(device)
@@ -223,11 +230,13 @@ class Sessions:
             return
         request, step = wire.Request(), self._steps.next_for(session.catch_up)
         size = step.size
-        if step.expected is not None:
-            size += self._add_news(request, session, device, poll)
-        else:
+        if step.expected is None:
             poll = None
             self._make_unready(device)
+        else:
+            self._add_rest(request, session, device, poll)
+            if session in self._exporters or (poll and poll.job == "validate"):
+                size += self._add_buffers(request, session)
         if poll:
             size += self._add_job(request, session, device, poll)
         self._polls.count_traffic(device, down=size)
@@ -242,7 +251,9 @@ class Sessions:
             job.config = poll.configs.get(device, poll.configs.get(None, ""))
         if poll.job != "train":
             return 0
-        job.counted, job.wants_metrics = device.counted, poll.inspected
+        job.counted = device.counted
+        if poll.inspected:
+            job.wants_metrics = True
         if run.model.algorithm.schedule:
             job.loss_ratio = run.loss_ratio
         if run.settings.protects_examples:
@@ -253,7 +264,7 @@ class Sessions:
             return 0
         # The device has lost its record of what counted, so it is sent those updates again.
         job.recovery.SetInParent()
-        job.recovery.draws.update(privacy.draws_of(device))
+        job.recovery.draws.update(device.draws or {})
         if not run.journal.facts.forgotten <= since < device.counted:
             return 0
         updates = run.journal.updates_of(device.id, since, RECOVERY_BYTES) or {}
@@ -267,37 +278,46 @@ class Sessions:
         if poll and (poll.job != "train" or device in poll.answers):
             return False
         untold = self._quiet_for(device) - max(session.rests_until, self._clock())
-        wants_buffers = poll is not None and session.exports and self._lacks_buffers(session)
-        return untold >= REST_WORTH_TELLING or wants_buffers
+        exports = poll is not None and session in self._exporters
+        return untold >= REST_WORTH_TELLING or (exports and self._lacks_buffers(session))
+
+    def _next_round(self) -> float:
+        """Until when the fleet will be asked nothing more, or 0."""
+        poll = self._polls.current
+        return poll.quiet_until if poll else self._quiet_until
 
     def _quiet_for(self, device: DeviceRecord) -> float:
-        """Until when the device will be asked nothing more."""
-        poll = self._polls.current
-        until = poll.quiet_until if poll else self._quiet_until
-        until += self.spread.delay_of(device) if until else 0
-        return max(until, device.held_until) if until and self._run.settings.plan else until
+        """The same for one device."""
+        if not (until := self._next_round()):
+            return 0
+        until += self.spread.delay_of(device)
+        return max(until, device.held_until) if self._run.settings.plan else until
 
-    def _add_news(
+    def _add_rest(
         self, request: wire.Request, session: Session, device: DeviceRecord, poll: Poll | None
-    ) -> int:
-        now, open_poll = self._clock(), self._polls.current
+    ) -> None:
+        if not (next_round := self._next_round()):
+            session.rests_until = 0
+            return
+        now = self._clock()
         # One that is away gets this request only when it is back, and counts its rest from then.
         start = max(now, session.rests_until) if device.held_until > now else now
-        next_round = open_poll.quiet_until if open_poll else self._quiet_until
-        if next_round and device.held_until <= now and (poll or device.counted == self._run.round):
+        if device.held_until <= now and (poll or device.counted == self._run.round):
             self._pace.hold_back(device, next_round)
         session.rests_until = until = self._quiet_for(device)
         if until > start:
             request.rest = int(until - start)
         if until > self.rests_end:
             self.rests_end = until
-        if next_round and (delay := self.spread.delay_of(device)):
+        if delay := self.spread.delay_of(device):
             session.due_at = next_round + delay
-        if (session.exports or (poll and poll.job == "validate")) and self._lacks_buffers(session):
-            request.buffers.CopyFrom(write_buffers(self._run.model.buffers, self._run.layout))
-            session.buffers_round = self._run.round
-            return payload_bytes(request.buffers)
-        return 0
+
+    def _add_buffers(self, request: wire.Request, session: Session) -> int:
+        if not self._lacks_buffers(session):
+            return 0
+        request.buffers.CopyFrom(write_buffers(self._run.model.buffers, self._run.layout))
+        session.buffers_round = self._run.round
+        return payload_bytes(request.buffers)
 
     def _lacks_buffers(self, session: Session) -> bool:
         return session.buffers_round != self._run.model.buffers_round == self._run.round
@@ -314,7 +334,7 @@ class Sessions:
         session.checked = step.expected is not None
         session.busy, session.asked, session.asked_at = True, poll, self._clock()
         # Serialised messages, put end to end, are read as one.
-        ticket = wire.Request(ticket=session.ticket).SerializeToString()
+        ticket = _TICKET.pack(_TICKET_TAG, session.ticket)
         frame = b"".join((ticket, step.fields, request.SerializeToString()))
         self.outbox.append((session.node, frame))
 
@@ -368,7 +388,11 @@ class Sessions:
         )
         ours = self._run.task.digest
         device.other_task = bool(ours) and status.task_digest not in ("", ours)
-        session.ticket, session.exports = status.ticket, status.exports
+        session.ticket = status.ticket
+        if status.exports:
+            self._exporters[session] = None
+        else:
+            self._exporters.pop(session, None)
         session.catch_up = CatchUp(status.round, session.chunk)
         session.buffers_round, session.forgot_since, session.parking = -1, None, 0
         if status.whole:

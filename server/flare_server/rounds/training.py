@@ -54,7 +54,7 @@ def train(poller: Poller, scorer: Scorer, divergence: Divergence) -> Phase:
         poll = Poll("train", run.round, poller.sample(attempt), limit=limit)
         yield Turn("configure", poll)
         now = clock()
-        if not (more_jobs or (poll.inspected and run.layout.travelling)):
+        if run.every and not (more_jobs or (poll.inspected and run.layout.travelling)):
             poll.quiet_until = now + run.every
         deadline = poller.ask(poll)
         yield from poller.wait(poll, deadline)

@@ -1,47 +1,27 @@
 """The fleet in figures. A very large one is counted inside SQLite, and listed only in part."""
 
+import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
-from flare_server.status.devices import (
-    SOUND_STATES,
-    TROUBLES,
-    Circumstances,
-    DeviceStatus,
-    assess,
-    typical_seconds,
-)
-from flare_server.storage.journal import Journal, reading_journal
+from flare_server.status.devices import STATE, STATES, Circumstances, DeviceStatus, table_of
+from flare_server.storage.journal import Journal, device_in, reading_journal
 
 MOST_LISTED, LISTED_OF_MORE = 10_000, 1_000
 _MOST_THREADS = 4
-_STATES = (*TROUBLES, *SOUND_STATES, "connected at the end")
-_LETTERS = {state.replace(" ", "_"): chr(ord("a") + n) for n, state in enumerate(_STATES)}
-# `devices._state`, as one letter for each device. A test holds the two equal.
-_COUNT = """SELECT group_concat(CASE
-    WHEN outcome = 'finished' AND errors AND NOT updates OR outcome = 'failing' THEN :failing
-    WHEN outcome = 'revoked' THEN :revoked
-    WHEN suspicion != '' OR odd_buffers THEN :suspect
-    WHEN outcome = 'finished' THEN iif(late, :late, :finished)
-    WHEN :complete THEN :unfinished
-    WHEN activity = 'offline' THEN iif(:now - last_contact <= :due_back, :resting, :offline)
-    WHEN activity = 'training' AND :round - counted >= :may_miss
-        AND :now - last_contact > :silent_after THEN :silent
-    WHEN outcome != '' THEN :sitting_out
-    WHEN activity = 'catching up' THEN :catching_up
-    WHEN late THEN :late
-    WHEN seconds > :slow_after THEN :slow
-    WHEN NOT :live THEN :connected_at_the_end
-    ELSE iif(activity = 'ready', :ready, :training) END, ''),
-    total(errors), total(other_task AND outcome != 'revoked')
-    FROM devices WHERE id BETWEEN :first AND :last"""
+_BY_LETTER = {chr(ord("a") + n): state for n, state in enumerate(STATES)}
+_LETTERS = {state.replace(" ", "_"): letter for letter, state in _BY_LETTER.items()}
+_OTHER_TASK = "other_task AND outcome != 'revoked'"
+_COUNT = f"""SELECT group_concat({STATE}, ''), total(errors), total({_OTHER_TASK})
+    FROM roster WHERE id BETWEEN :first AND :last"""
 
 
 @dataclass(frozen=True)
@@ -52,7 +32,10 @@ class Census:
     states: dict[str, int]
     errors: int
     other_tasks: int
-    most_plan_bytes: int
+
+    @property
+    def most_plan_bytes(self) -> int:
+        return max((row["plan_bytes"] or 0 for row in self.listed), default=0)
 
 
 class Headcount:
@@ -61,58 +44,64 @@ class Headcount:
     def __init__(self, journal: Journal, path: Path, whole: bool = False) -> None:
         self._journal, self._path = journal, path
         self._size = journal.query("SELECT max(id) FROM devices")[0][0] or 0
-        self._whole = whole or self._size <= MOST_LISTED or journal.lacks_columns
+        self._whole = whole or self._size <= MOST_LISTED
 
     @cached_property
     def last_contact(self) -> float:
         return self._journal.query("SELECT max(last_contact) FROM devices")[0][0] or 0.0
 
     def take(self, run: Circumstances) -> Census:
+        limits = run.limits(self._typical_seconds())._asdict() | vars(run) | _LETTERS
         if not self._whole:
-            return self._count(run)
-        rows = assess(self._journal.devices(), run)
-        return Census(
-            rows,
-            dict(Counter(row["state"] for row in rows)),
-            sum(row["errors"] for row in rows),
-            sum(row["other_task"] for row in rows),
-            max((row["plan_bytes"] or 0 for row in rows), default=0),
-        )
+            return self._count(run, limits)
+        rows = self._list(run, limits, "TRUE")
+        states = dict(Counter(row["state"] for row in rows))
+        errors = sum(row["errors"] for row in rows)
+        return Census(rows, states, errors, sum(row["other_task"] for row in rows))
 
-    def _count(self, run: Circumstances) -> Census:
-        journal, size = self._journal, self._size
-        some = journal.devices(range(1, size + 1, max(1, size // LISTED_OF_MORE)))
-        typical = typical_seconds(some)
-        limits = run.limits(typical)._asdict() | vars(run) | _LETTERS
+    def _typical_seconds(self) -> float:
+        some = range(1, self._size + 1, max(1, self._size // LISTED_OF_MORE))
+        which = "TRUE" if self._whole else _among(some)
+        times = self._journal.query(f"SELECT seconds FROM roster WHERE updates AND {which}")
+        return float(median_low([seconds for (seconds,) in times] or [math.inf]))
+
+    def _list(self, run: Circumstances, limits: dict[str, Any], which: str) -> list[DeviceStatus]:
+        rows = self._journal.query(f"SELECT {STATE}, * FROM roster WHERE {which}", limits)
+        with self._journal.explaining():
+            return table_of([(device_in(row), _BY_LETTER[letter]) for letter, *row in rows], run)
+
+    def _count(self, run: Circumstances, limits: dict[str, Any]) -> Census:
+        size = self._size
         step = -(-size // min(os.cpu_count() or 1, _MOST_THREADS))
         with ThreadPoolExecutor(_MOST_THREADS) as pool:
             shares = [{"first": n + 1, "last": n + step} for n in range(0, size, step)]
             parts = [*pool.map(partial(self._count_share, limits), shares)]
         letters = "".join(part[0] or "" for part in parts)
         errors, other_tasks = (int(sum(part[n] for part in parts)) for n in (1, 2))
-        counts = dict(zip(_STATES, map(letters.count, _LETTERS.values()), strict=True))
+        states = {state: n for letter, state in _BY_LETTER.items() if (n := letters.count(letter))}
         listed = {*islice(_gravest_first(letters), LISTED_OF_MORE)}
         if other_tasks:
-            listed.update(self._some("other_task AND outcome != 'revoked'"))
+            listed.update(self._some(_OTHER_TASK))
         if run.plan:
             listed.update(self._some("plan_bytes ORDER BY plan_bytes DESC"))
-        rows = assess(journal.devices(listed), run, typical)
-        states = {state: count for state, count in counts.items() if count}
-        most = max((row["plan_bytes"] or 0 for row in rows), default=0)
-        return Census(rows, states, errors, other_tasks, most)
+        return Census(self._list(run, limits, _among(listed)), states, errors, other_tasks)
 
     def _count_share(self, limits: dict[str, Any], share: dict[str, int]) -> Any:
         with reading_journal(self._path) as journal:
             return journal.query(_COUNT, limits | share)[0]
 
     def _some(self, which: str) -> list[int]:
-        query = f"SELECT id FROM devices WHERE {which} LIMIT {LISTED_OF_MORE // 10}"
+        query = f"SELECT id FROM roster WHERE {which} LIMIT {LISTED_OF_MORE // 10}"
         return [id for (id,) in self._journal.query(query)]
+
+
+def _among(ids: Iterable[int]) -> str:
+    return f"id IN ({', '.join(map(str, ids))})"
 
 
 def _gravest_first(letters: str) -> Iterator[int]:
     """The devices' numbers, which count from 1 with no gaps."""
-    for letter in _LETTERS.values():
+    for letter in _BY_LETTER:
         place = 0
         while place := letters.find(letter, place) + 1:
             yield place

@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import median_low
 from typing import NamedTuple, TypedDict
 
 from flare_server.aggregation.standing import EXPLANATIONS
@@ -13,6 +12,24 @@ from flare_server.storage.roster import DeviceRecord
 TROUBLES = ("failing", "suspect", "offline", "silent", "unfinished", "late", "slow")
 """The gravest first."""
 SOUND_STATES = ("catching up", "ready", "training", "resting", "sitting out", "finished", "revoked")
+STATES = (*TROUBLES, *SOUND_STATES, "connected at the end")
+STATE = """CASE
+    -- One that failed in every round still takes the final model.
+    WHEN outcome = 'finished' AND errors AND NOT updates OR outcome = 'failing' THEN :failing
+    WHEN outcome = 'revoked' THEN :revoked
+    WHEN suspicion != '' OR odd_buffers THEN :suspect
+    WHEN outcome = 'finished' THEN iif(late, :late, :finished)
+    WHEN :complete THEN :unfinished
+    WHEN activity = 'offline' THEN iif(:now - last_contact <= :due_back, :resting, :offline)
+    WHEN activity = 'training' AND :round - counted >= :may_miss
+        AND :now - last_contact > :silent_after THEN :silent
+    WHEN outcome != '' THEN :sitting_out
+    WHEN activity = 'catching up' THEN :catching_up
+    WHEN late THEN :late
+    WHEN seconds > :slow_after THEN :slow
+    WHEN NOT :live THEN :connected_at_the_end
+    ELSE iif(activity = 'ready', :ready, :training) END"""
+"""A device's state, from `Circumstances` and `Limits`. It is SQL so that a million are quick."""
 NUMBER = re.compile(r"\d+")
 SLOW_FACTOR, SLOW_MARGIN = 3.0, 1.0
 SHORTEST_SILENCE = 60.0
@@ -89,13 +106,10 @@ class Circumstances:
         )
 
 
-def assess(
-    devices: Sequence[DeviceRecord], run: Circumstances, typical: float | None = None
-) -> list[DeviceStatus]:
-    """Those in trouble first, then by name."""
-    limits, rows = run.limits(typical_seconds(devices) if typical is None else typical), []
-    for device in devices:
-        state = _state(device, run, limits)
+def table_of(devices: Iterable[tuple[DeviceRecord, str]], run: Circumstances) -> list[DeviceStatus]:
+    """Given each with its state. Those in trouble come first, then the rest by name."""
+    rows = []
+    for device, state in devices:
         suspicion = "" if state == "revoked" else device.suspicion or "buffers" * device.odd_buffers
         named_in = device.named_in if suspicion and device.suspicion else None
         discounted = bool(suspicion and device.discounted)
@@ -140,36 +154,6 @@ def assess(
     return sorted(rows, key=lambda row: (rank.get(row["state"], len(rank)), _padded(row["name"])))
 
 
-def typical_seconds(devices: Sequence[DeviceRecord]) -> float:
-    return median_low([device.seconds for device in devices if device.updates] or [math.inf])
-
-
 def _padded(name: str) -> str:
     """So that device-9 sorts before device-10."""
     return NUMBER.sub(lambda digits: digits[0].zfill(10), name)
-
-
-def _state(device: DeviceRecord, run: Circumstances, limits: Limits) -> str:
-    quiet_for = run.now - device.last_contact
-    left_out = run.round - device.counted >= limits.may_miss
-    slow = device.seconds > limits.slow_after
-    # One that failed in every round still takes the final model.
-    if device.outcome == "finished" and device.errors and not device.updates:
-        return "failing"
-    if device.outcome in ("failing", "revoked"):
-        return device.outcome
-    if device.suspicion or device.odd_buffers:
-        return "suspect"
-    if device.outcome == "finished":
-        return "late" if device.late else "finished"
-    if run.complete:
-        return "unfinished"
-    if device.activity == "offline":
-        return "resting" if quiet_for <= limits.due_back else "offline"
-    if device.activity == "training" and left_out and quiet_for > limits.silent_after:
-        return "silent"
-    if device.outcome or device.activity == "catching up":
-        return device.outcome or device.activity
-    if device.late:
-        return "late"
-    return "slow" if slow else device.activity if run.live else "connected at the end"

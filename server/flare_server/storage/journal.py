@@ -6,7 +6,7 @@ import secrets
 import shutil
 import sqlite3
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, fields
 from operator import attrgetter
@@ -22,7 +22,7 @@ from flare_common.settings import Settings
 from flare_common.storage.files import set_aside
 from flare_server.storage.facts import Facts
 from flare_server.storage.metrics_file import Record
-from flare_server.storage.roster import Activity, DeviceRecord
+from flare_server.storage.roster import Activity, DeviceRecord, Draws
 
 FORMAT = 2
 DELTA_OVERHEAD = 3
@@ -49,6 +49,13 @@ class Round(NamedTuple):
 
 
 DEVICE_COLUMNS = [column.name for column in fields(DeviceRecord)]
+_USUAL_COLUMNS = (
+    *("id", "identity", "name", "activity", "outcome", "counted", "updates", "loss", "evidence"),
+    *("last_contact", "seconds", "up_bytes", "down_bytes", "examples", "residual_norm"),
+)
+"""Most devices have the defaults in all the others. Leaving those NULL halves a row's cost."""
+_unusual_of = attrgetter(*(name for name in DEVICE_COLUMNS if name not in _USUAL_COLUMNS))
+_NOTHING_UNUSUAL = _unusual_of(DeviceRecord(0, ""))
 FACTS = [fact.name for fact in fields(Facts)]
 _FACTS_TYPE = TypeAdapter(Facts)
 SCHEMA = f"""
@@ -68,6 +75,14 @@ COMMIT;
 
 def journal_path(run: Path) -> Path:
     return run / "state" / "journal.sqlite"
+
+
+def device_in(row: Sequence[Any]) -> DeviceRecord:
+    """From a row of the view `roster`, in which NULL stands for the default."""
+    values = {k: v for k, v in zip(DEVICE_COLUMNS, row, strict=True) if v is not None}
+    if draws := values.pop("draws", None):
+        values["draws"] = Draws({int(key): count for key, count in json.loads(draws).items()})
+    return DeviceRecord(**values)
 
 
 def _connect(path: Path, how: str) -> sqlite3.Connection:
@@ -120,7 +135,8 @@ class Journal:
                 self._merge_log()
                 self._db.execute(f"PRAGMA application_id = {self._mark}")
                 self._merge_log()
-            self._stored = dict(self._rows("SELECT * FROM facts"))
+            self._define_roster()
+            self._stored = dict(self.query("SELECT * FROM facts"))
             known = {key: json.loads(text) for key, text in self._stored.items() if key in FACTS}
             self.facts = _FACTS_TYPE.validate_python(known)
             if self.facts.settings:
@@ -129,46 +145,36 @@ class Journal:
     def close(self) -> None:
         self._db.close()
 
-    @property
-    def lacks_columns(self) -> set[str]:
-        """Those that an older journal's devices get only when its run resumes."""
-        return set(DEVICE_COLUMNS) - set(self._device_columns())
-
     def query(self, text: str, values: Mapping[str, object] | Sequence[object] = ()) -> list[Any]:
         with self.explaining():
             return self._db.execute(text, values).fetchall()
 
-    def devices(self, ids: Iterable[int] | None = None) -> list[DeviceRecord]:
-        columns, devices = self._device_columns(), []
-        which = "" if ids is None else f"WHERE id IN ({', '.join(map(str, ids))})"
-        for row in self._rows(f"SELECT * FROM devices {which} ORDER BY id"):
-            values = {k: v for k, v in zip(columns, row, strict=True) if v is not None}
-            if state := values.pop("state", None):  # Format 1 had this one column for both.
-                busy = state in get_args(Activity)
-                values["activity" if busy else "outcome"] = state.replace("failed", "failing")
-            devices.append(DeviceRecord(**values))
-        return devices
+    def devices(self) -> list[DeviceRecord]:
+        with self.explaining():
+            return [*map(device_in, self._db.execute("SELECT * FROM roster ORDER BY id"))]
 
     def last_round(self) -> int:
-        return int(self._rows("SELECT max(round) FROM rounds")[0][0])
+        return int(self.query("SELECT max(round) FROM rounds")[0][0])
 
     def round(self, number: int) -> Round | None:
-        rows = self._rows("SELECT round, delta, digest, fleet FROM rounds WHERE round = ?", number)
+        rows = self.query(
+            "SELECT round, delta, digest, fleet FROM rounds WHERE round = ?", [number]
+        )
         return Round(*rows[0]) if rows else None
 
     def records(self) -> list[Record]:
         """The lines that metrics.jsonl may not hold safely yet."""
         with self.explaining():
-            return [json.loads(text) for (text,) in self._rows("SELECT record FROM records")]
+            return [json.loads(text) for (text,) in self.query("SELECT record FROM records")]
 
     def last_record(self) -> Record:
-        rows = self._rows("SELECT record FROM records ORDER BY round DESC LIMIT 1")
+        rows = self.query("SELECT record FROM records ORDER BY round DESC LIMIT 1")
         with self.explaining():
             return dict(json.loads(rows[0][0])) if rows else {}
 
     def updates(self, round: int) -> list[CountedUpdate]:
         """In the order in which they were aggregated."""
-        rows = self._rows("SELECT * FROM updates WHERE round = ? ORDER BY rowid", round)
+        rows = self.query("SELECT * FROM updates WHERE round = ? ORDER BY rowid", [round])
         return [CountedUpdate(*row[1:]) for row in rows]
 
     def updates_of(self, device: int, after: int, limit: int) -> dict[int, bytes] | None:
@@ -185,10 +191,10 @@ class Journal:
 
     def delta_bytes_after(self, round: int) -> int | None:
         """What the deltas since `round` add up to, or None if they are no longer all here."""
-        rows = self._rows(
+        rows = self.query(
             """SELECT (SELECT bytes_so_far FROM rounds ORDER BY round DESC LIMIT 1) - bytes_so_far
             FROM rounds WHERE round = ?""",
-            round,
+            [round],
         )
         return int(rows[0][0]) if rows else None
 
@@ -210,16 +216,18 @@ class Journal:
             if self._db.in_transaction:
                 self._db.execute(f"PRAGMA application_id = {self._mark}")
 
-    def save(self, devices: Collection[DeviceRecord] = ()) -> None:
+    def save(self, devices: Iterable[DeviceRecord] = ()) -> None:
         """Write the facts that have changed, and these devices. It ends an open transaction."""
         facts = {name: json.dumps(getattr(self.facts, name), default=asdict) for name in FACTS}
-        places = ", ".join("?" * len(DEVICE_COLUMNS))
+        usual: list[DeviceRecord] = []
+        unusual: list[DeviceRecord] = []
+        for device in sorted(devices, key=attrgetter("id")):  # So that a page is read once.
+            (usual if _unusual_of(device) == _NOTHING_UNUSUAL else unusual).append(device)
         with self.transaction():
             if changed := facts.items() - self._stored.items():
                 self._db.executemany("REPLACE INTO facts VALUES (?, ?)", changed)
-            if devices:
-                statement = f"REPLACE INTO devices ({', '.join(DEVICE_COLUMNS)}) VALUES ({places})"
-                self._db.executemany(statement, map(attrgetter(*DEVICE_COLUMNS), devices))
+            self._put_devices(usual, _USUAL_COLUMNS)
+            self._put_devices(unusual, DEVICE_COLUMNS)
         self._stored = facts
 
     def put_record(self, record: Record) -> None:
@@ -250,20 +258,36 @@ class Journal:
             self.facts.forgotten = through
             self.save()
 
+    def _put_devices(self, devices: Sequence[DeviceRecord], columns: Sequence[str]) -> None:
+        if devices:
+            places = ", ".join("?" * len(columns))
+            statement = f"REPLACE INTO devices ({', '.join(columns)}) VALUES ({places})"
+            self._db.executemany(statement, map(attrgetter(*columns), devices))
+
     def _merge_log(self) -> None:
-        if self._rows("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+        if self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
             raise sqlite3.OperationalError("another program is reading it")
 
     def _migrate(self) -> None:
-        if missing := self.lacks_columns:
+        if missing := set(DEVICE_COLUMNS) - self._device_columns():
             added = "".join(f"ALTER TABLE devices ADD {column};" for column in sorted(missing))
             self._db.executescript(f"BEGIN; {added} PRAGMA user_version = {FORMAT}; COMMIT;")
 
-    def _device_columns(self) -> list[str]:
-        return [row[1] for row in self._rows("PRAGMA table_info(devices)")]
+    def _define_roster(self) -> None:
+        """The devices under today's columns, even in an older journal that is only read."""
+        stored = self._device_columns()
+        source = {name: name if name in stored else "NULL" for name in DEVICE_COLUMNS}
+        if "state" in stored:  # Format 1 had this one column for both.
+            busy, failing = f"state IN {get_args(Activity)}", "replace(state, 'failed', 'failing')"
+            source["activity"] = f"coalesce({source['activity']}, iif({busy}, state, 'offline'))"
+            source["outcome"] = f"coalesce({source['outcome']}, iif({busy}, '', {failing}))"
+        self._db.execute(
+            f"CREATE TEMP VIEW roster ({', '.join(source)}) "
+            f"AS SELECT {', '.join(source.values())} FROM devices"
+        )
 
-    def _rows(self, query: str, *values: object) -> list[Any]:
-        return self.query(query, values)
+    def _device_columns(self) -> set[str]:
+        return {row[1] for row in self.query("PRAGMA table_info(devices)")}
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

@@ -119,7 +119,7 @@ def open_run(
         facts.layout = shape.SerializeToString(deterministic=True).hex()
         devices, record = Roster(journal.devices(), done), journal.last_record()
         stores = journal, checkpoints, kept, devices
-        run = Run(folder, task, site, settings, brief, model, *stores, record, choice, paced)
+        run = Run(folder, task, site, settings, brief, grids, model, *stores, record, choice, paced)
         run.save()
         if not done:
             run.keep_model()  # The last good model, should the first rounds diverge.

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from flare_common.errors import FlareError
@@ -16,7 +16,7 @@ from flare_common.task import Task
 from flare_server.aggregation.influence import Contribution
 from flare_server.storage.facts import Facts
 from flare_server.storage.metrics_file import Record
-from flare_server.storage.roster import DeviceRecord
+from flare_server.storage.roster import DeviceRecord, Draws, Roster
 
 if TYPE_CHECKING:
     from flare_common.privacy.budget import Budget
@@ -61,21 +61,18 @@ def terms_for(device: DeviceRecord, settings: Settings, round: int, fleet: int) 
         rounds=math.ceil(settings.sample * settings.rounds),
         rounds_left=1 + math.ceil(settings.sample * (settings.rounds - round - 1)),
         fleet=fleet,
-        drawn=sum(draws_of(device).values()),
+        drawn=sum((device.draws or {}).values()),
     )
 
 
-def draws_of(device: DeviceRecord) -> dict[int, int]:
-    return {int(key): count for key, count in json.loads(device.draws or "{}").items()}
-
-
-def note_declaration(device: DeviceRecord, update: wire.Update) -> bool:
+def note_declaration(roster: Roster, device: DeviceRecord, update: wire.Update) -> bool:
     """Keep a copy of the device's ledger, should it lose its own. False if that makes no sense."""
-    draws = draws_of(device)
+    draws = Draws(device.draws or {})
     draws |= {key: count for key, count in update.draws.items() if count > draws.get(key, 0)}
     if not 0 <= update.epsilon < math.inf or not 0 < len(draws) <= MOST_MECHANISMS:
         return False
-    device.draws, device.epsilon = json.dumps(draws), max(device.epsilon, round(update.epsilon, 4))
+    device.draws, device.epsilon = draws, max(device.epsilon, round(update.epsilon, 4))
+    roster.most_epsilon = max(roster.most_epsilon, device.epsilon)
     return True
 
 
@@ -93,9 +90,9 @@ def noised(
     return mean
 
 
-def most_spent(devices: Collection[DeviceRecord], settings: Settings, facts: Facts) -> float:
+def most_spent(roster: Roster, settings: Settings, facts: Facts) -> float:
     if settings.protects_examples:
-        return max(device.epsilon for device in devices)
+        return roster.most_epsilon
     from flare_common.privacy.accounting import rounded_up
 
     return rounded_up(_budget(settings, facts).spent)

@@ -1,6 +1,7 @@
 """The devices that a run has met."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,15 @@ from flare_server.aggregation.standing import Standing
 
 Activity = Literal["offline", "catching up", "ready", "training"]
 Outcome = Literal["", "sitting out", "failing", "finished", "revoked"]
+RECENT_ROUNDS = 30
+
+
+class Draws(dict[int, int]):
+    """How many noisy sums a device has drawn, by mechanism."""
+
+    def __conform__(self, protocol: object) -> str:
+        """What SQLite stores."""
+        return json.dumps(self)
 
 
 @dataclass(slots=True, eq=False)
@@ -44,8 +54,8 @@ class DeviceRecord(Standing):
     examples: int = 0
     residual_norm: float = 0.0
     epsilon: float = 0.0
-    draws: str = ""
-    """What it has declared of its privacy ledger, as JSON."""
+    draws: Draws | None = None
+    """What it has declared of its privacy ledger."""
     errors: int = 0
     note: str = ""
     """Its last error, or why it last sat out."""
@@ -58,6 +68,8 @@ class Roster(dict[str, DeviceRecord]):
         super().__init__((device.identity, device) for device in stored)
         self.unsaved = set(self.values())
         self.ever_counted = sum(device.updates > 0 for device in self.values())
+        self.most_epsilon = max((device.epsilon for device in self.values()), default=0.0)
+        self._recent = {device for device in self.values() if device.counted}
         for device in self.values():
             device.activity = "offline"
             if device.outcome != "revoked":
@@ -69,3 +81,16 @@ class Roster(dict[str, DeviceRecord]):
     def conclude(self, device: DeviceRecord, outcome: Outcome) -> None:
         device.outcome = outcome
         self.unsaved.add(device)
+
+    def count(self, devices: Collection[DeviceRecord], trained_for: Iterable[int]) -> None:
+        """Each has had an update counted."""
+        for device, round in zip(devices, trained_for, strict=True):
+            self.ever_counted += not device.updates
+            device.counted, device.updates = round, device.updates + 1
+        self._recent.update(devices)
+        self.unsaved.update(devices)
+
+    def recent(self, round: int) -> set[DeviceRecord]:
+        """Those that have counted in the rounds just before this one."""
+        self._recent = {d for d in self._recent if d.counted > round - RECENT_ROUNDS}
+        return self._recent

@@ -13,6 +13,7 @@ from flare_common import codec
 from flare_common.algorithms.base import WeightedUpdate
 from flare_common.errors import FlareError
 from flare_common.model.layout import Layout
+from flare_common.model.rounding import Grids
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings
 from flare_common.site import Site
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 EXPLODED_LOSS = 1000.0
 NO_DEVICE = 0
-SMALL_ROUND, RECENT_ROUNDS = 16, 30
+SMALL_ROUND = 16
 """The devices of a small round are compared with all who have counted recently."""
 
 
@@ -46,6 +47,8 @@ class Run:
     site: Site
     settings: Settings
     brief: wire.Brief
+    grids: Grids
+    """The first model's rounding."""
     model: GlobalModel
     journal: Journal
     checkpoints: Checkpoints
@@ -97,32 +100,23 @@ class Run:
         """Aggregate a round and put it on disk. After an error the run must be opened anew."""
         model, facts = self.model, self.journal.facts
         # Sorted by content, so that neither arrival order nor device ids change the rounding.
-        devices = sorted(
-            arrived, key=lambda d: (arrived[d].payload, arrived[d].examples, d.discounted)
-        )
-        contributions = [arrived[device] for device in devices]
-        discounts = [self.settings.suspect_weight if d.discounted else 1.0 for d in devices]
-        if self.settings.protects_examples and self.round < privacy.SETTLING_ROUNDS:
-            facts.usual_norm = 0
-        updates, facts.usual_norm = weigh(
-            contributions, discounts, model.algorithm, facts.usual_norm, facts.peak_norm
-        )
-        facts.peak_norm = max(facts.peak_norm, facts.usual_norm)
+        in_order = sorted(arrived.items(), key=lambda e: (e[1].examples, e[0].discounted))
+        in_order.sort(key=lambda each: each[1].payload)
+        devices, contributions = zip(*in_order, strict=True)
+        updates = self._weigh(devices, contributions)
         private = self.settings.epsilon is not None
         if not private:  # The signs of a suspect are withheld, or drowned in noise.
             self._review(devices, contributions)
+        self.devices.count(devices, [sent.round for sent in contributions])
         noises = private and self.settings.privacy_unit == "device"
         compressor = model.algorithm.compressor(self.layout, self.settings)
         counted = []
-        for device, sent, update in zip(devices, contributions, updates, strict=True):
-            self.devices.ever_counted += not device.updates
-            device.counted, device.updates = sent.round, device.updates + 1
-            if compressor.keeps_residual or model.aggregator.state:
-                # With no weight it serves to restore its device, and is never replayed.
-                weight = 0.0 if noises else update.weight
-                row = device.id, sent.round, weight, update.scale, sent.payload
-                counted.append(CountedUpdate(*row))
-        self.devices.unsaved.update(devices)
+        if compressor.keeps_residual or model.aggregator.state:
+            # With no weight it serves to restore its device, and is never replayed.
+            counted = [
+                CountedUpdate(d.id, sent.round, 0.0 if noises else u.weight, u.scale, sent.payload)
+                for d, sent, u in zip(devices, contributions, updates, strict=True)
+            ]
         fleet = self.devices.ever_counted
         if noises:
             mean = privacy.noised(contributions, self.layout.size, self.settings, facts, self.round)
@@ -137,7 +131,7 @@ class Run:
         self.record = {"round": self.round, "devices": len(devices)} | measure()
         self.record["train_loss"] = None if private else float(f"{loss:.6g}")
         if private:
-            self.record["epsilon"] = privacy.most_spent(self.devices.values(), self.settings, facts)
+            self.record["epsilon"] = privacy.most_spent(self.devices, self.settings, facts)
         if facts.changed:
             self.record["changed"] = facts.changed
         if facts.first_loss is None:
@@ -150,13 +144,25 @@ class Run:
             self.journal.put_record(self.record)
             self.save()
 
+    def _weigh(
+        self, devices: Sequence[DeviceRecord], sent: Sequence[Contribution]
+    ) -> list[WeightedUpdate]:
+        facts, suspect_weight = self.journal.facts, self.settings.suspect_weight
+        discounts = [suspect_weight if device.discounted else 1.0 for device in devices]
+        if self.settings.protects_examples and self.round < privacy.SETTLING_ROUNDS:
+            facts.usual_norm = 0
+        updates, facts.usual_norm = weigh(
+            sent, discounts, self.model.algorithm, facts.usual_norm, facts.peak_norm
+        )
+        facts.peak_norm = max(facts.peak_norm, facts.usual_norm)
+        return updates
+
     def _review(self, devices: Sequence[DeviceRecord], sent: Sequence[Contribution]) -> None:
         facts, round, others = self.journal.facts, self.round + 1, []
         if facts.first_start_loss is None:
             facts.first_start_loss = facts.first_loss or median_low(s.start_loss for s in sent)
         if len(devices) < SMALL_ROUND:
-            since = max(0, round - RECENT_ROUNDS)
-            recent = (d for d in self.devices.values() if d.counted > since)
+            recent = self.devices.recent(round)
             others = [d for d in recent if d.outcome != "revoked" and d not in devices]
         run = suspicion.Yardstick(
             round,

@@ -17,7 +17,9 @@ TERMS = {"epsilon": 8, "privacy_unit": "device", "rounds": 6}
 
 def update(indices, value, examples=1):
     entries = Entries(np.array(indices), np.full(len(indices), value, np.float32))
-    return Contribution(1, b"", examples, 0, 0, 0, None, entries, influence.norm(entries))
+    return Contribution(
+        1, b"", examples, 0, 0, 0, None, entries, *influence.norms([entries.values])
+    )
 
 
 def test_a_device_moves_the_sum_by_at_most_the_clip_and_noise_reaches_every_weight():

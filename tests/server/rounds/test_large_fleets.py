@@ -49,9 +49,13 @@ def serve(tmp_path):
         yield serve
 
 
-def test_a_round_runs_no_more_lines_in_a_larger_fleet_with_the_same_sample(serve):
+@pytest.mark.parametrize(
+    ("sample", "settings"),
+    [(100, {}), (5, {}), (20, {"epsilon": 3, "rounds": 1000}), (20, {"every": "1m"})],
+)
+def test_a_round_runs_no_more_lines_in_a_larger_fleet_with_the_same_sample(serve, sample, settings):
     def lines_of_two_rounds(devices):
-        fleet, lines = serve(devices, sample=100 / devices).until(3), Counter()
+        fleet, lines = serve(devices, sample=sample / devices, **settings).until(3), Counter()
 
         def trace(frame, event, _):
             lines[event] += 1
@@ -62,7 +66,7 @@ def test_a_round_runs_no_more_lines_in_a_larger_fleet_with_the_same_sample(serve
             fleet.until(5)
         finally:
             sys.settrace(None)
-        assert fleet.run.record["devices"] == 100
+        assert fleet.run.record["devices"] == sample
         return lines["line"]
 
     assert lines_of_two_rounds(3200) < lines_of_two_rounds(200) + 3000

@@ -1,4 +1,4 @@
-"""A very large fleet is counted in SQL, which must agree with the plain reading of each device."""
+"""A very large fleet is counted without being listed, which must agree with the whole list."""
 
 import random
 from typing import get_args

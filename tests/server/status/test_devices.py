@@ -1,10 +1,22 @@
 import pytest
 
-from flare_server.status.devices import Circumstances, assess
-from rigs.made_up_run import BEGAN, device
+from flare_server.status.census import Headcount
+from flare_server.status.devices import Circumstances
+from flare_server.storage.journal import journal_path, reading_journal
+from rigs.made_up_run import BEGAN, device, write_run
 
 NOW = BEGAN + 20
 PACED = {"every": 1800}
+
+
+@pytest.fixture
+def assess(tmp_path):
+    def assess(fleet, run):
+        path = journal_path(write_run(tmp_path, devices=fleet))
+        with reading_journal(path) as journal:
+            return Headcount(journal, path).take(run).listed
+
+    return assess
 
 
 @pytest.mark.parametrize(
@@ -52,12 +64,12 @@ PACED = {"every": 1800}
         ({"activity": "offline"}, PACED | {"complete": True}, "unfinished", True),
     ],
 )
-def test_a_device_among_sound_ones(changes, run, state, trouble):
+def test_a_device_among_sound_ones(assess, changes, run, state, trouble):
     rows = assess([device(1), device(2), device(3, **changes)], Circumstances(10, NOW, **run))
     (row,) = (row for row in rows if row["id"] == 3)
     assert (row["state"], row["trouble"]) == (state, trouble)
 
 
-def test_the_gravest_come_first_and_the_rest_in_natural_order():
+def test_the_gravest_come_first_and_the_rest_in_natural_order(assess):
     fleet = [device(10), device(9), device(11, activity="offline"), device(12, outcome="failing")]
     assert [row["id"] for row in assess(fleet, Circumstances(10, NOW))] == [12, 11, 9, 10]
