@@ -14,6 +14,8 @@ Run = tuple[Integers | Flags, Integers | Flags]
 BLOCK = 8192
 # A field is shifted by up to 31 bits inside a 64-bit word.
 MAX_WIDTH = 32
+# On a short array, converting a Python int takes numpy as long as the arithmetic.
+ZERO, ONE, _THREE, _SEVEN = map(np.array, (0, 1, 3, 7))
 
 
 def pack(runs: Sequence[Run]) -> bytes:
@@ -50,31 +52,44 @@ def _blocks(runs: Sequence[Run]) -> Iterator[Run]:
 
 
 class Reader:
-    """Reads several byte strings in step, one to a row.
+    """Reads several byte strings in step, one to a column.
 
-    Reading past the end of a string gives arbitrary bits, so the caller must check `unread`.
+    A lone string has no axis of columns, which halves the cost of a numpy call. Reading past the
+    end of a string gives arbitrary bits, so the caller must check `unread`.
     """
 
     def __init__(self, strings: Sequence[bytes], skip: int) -> None:
+        self.columns = (len(strings),) if len(strings) > 1 else ()
         data = b"".join([*strings, bytes(8)])
-        lengths = np.array([[8 * len(string)] for string in strings], np.int64)
+        lengths = np.array([8 * len(string) for string in strings], np.int64)
         # The 64 bits that start at each byte.
         self._words = np.ndarray(len(data) - 7, "<i8", data, strides=1).copy()
-        self._ends: Integers = lengths.cumsum(axis=0)
-        self._cursors: Integers = self._ends - lengths + skip
+        # The bit that ends at each position.
+        unpacked = np.unpackbits(np.frombuffer(b"\0" + data, np.uint8), bitorder="little")
+        self._bits = unpacked[7:].view(np.bool_)
+        self._ends: Integers = np.add.accumulate(lengths)
+        self._cursors: Integers = (self._ends - lengths + skip).reshape(self.columns)
 
     @property
-    def unread(self) -> Integers:
-        """A column of the bits left in each row; negative where a string was too short."""
-        return self._ends - self._cursors
+    def unread(self) -> list[int]:
+        """The bits left in each string; negative where it was too short."""
+        left: list[int] = (self._ends - self._cursors).tolist()
+        return left
 
-    def read(self, widths: Integers | Flags) -> Integers:
-        """The next fields of each row, given a row of widths for each."""
-        starts = widths.cumsum(axis=1, dtype=np.int64)
-        starts += self._cursors
-        self._cursors = starts[:, -1:].copy()
-        starts -= widths
-        fields: Integers = self._words.take(starts >> 3, mode="clip")
-        fields >>= starts & 7
-        fields &= widths if widths.dtype == np.bool_ else ~(np.int64(-1) << widths)
+    def read(self, widths: Integers) -> Integers:
+        """The next fields of each string, given a column of widths for each."""
+        starts = self._advance(widths) - widths
+        words = self._words.take(starts >> _THREE, mode="clip")
+        fields: Integers = (words >> (starts & _SEVEN)) & ((ONE << widths) - ONE)
         return fields
+
+    def read_bits(self, wanted: Flags) -> Flags:
+        """The next bit wherever one is wanted, and False elsewhere."""
+        ends = self._advance(wanted.astype(np.int64))
+        return self._bits.take(ends, mode="clip") & wanted
+
+    def _advance(self, widths: Integers) -> Integers:
+        ends: Integers = np.add.accumulate(widths)
+        ends += self._cursors
+        self._cursors = ends[-1, ...]
+        return ends

@@ -8,11 +8,14 @@ clustered indices cost few bits, and every bit string names distinct indices bel
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
-from flare_common.codec.bits import BLOCK, Flags, Integers, Reader, Run
+from flare_common.codec.bits import BLOCK, ONE, ZERO, Flags, Integers, Reader, Run
 from flare_common.model.entries import Indices
+
+_MANTISSA_BITS, _EXPONENT_BIAS = np.array(52), np.array(1023)
 
 
 def _steps(count: int) -> list[int]:
@@ -24,15 +27,24 @@ def _shape(choices: Integers) -> tuple[Integers, Integers, Integers]:
 
     Gives the width of a code, the first code that takes an extra bit, and how many codes do.
     """
-    width = (choices.astype(np.float64).view(np.int64) >> 52) - 1023  # floor(log2), exactly
-    codes = 1 << width
+    # The exponent of a float64 is floor(log2), exactly.
+    width = (choices.astype(np.float64).view(np.int64) >> _MANTISSA_BITS) - _EXPONENT_BIAS
+    codes = ONE << width
     extended = choices - codes
-    return width, (codes - extended) >> 1, extended
+    return width, (codes - extended) >> ONE, extended
 
 
 def _within(values: Integers, limits: Integers) -> Flags:
     """0 <= values < limits, in one comparison."""
     return values.view(np.uint64) < limits.view(np.uint64)
+
+
+@lru_cache(maxsize=4)
+def _neighbours(start: int) -> tuple[Integers, Integers]:
+    """The nodes below and above that bound each node of a block. They suit a tree of any size."""
+    nodes = np.arange(start, start + BLOCK)
+    steps = nodes & -nodes
+    return nodes - steps, nodes + steps
 
 
 def _blocks(indices: Indices, size: int) -> Iterator[tuple[Integers, Integers]]:
@@ -43,10 +55,10 @@ def _blocks(indices: Indices, size: int) -> Iterator[tuple[Integers, Integers]]:
     offsets[0], offsets[-1] = 0, size - count
     for start in range(1, count + 1, BLOCK):
         stop = min(start + BLOCK, count + 1)
-        nodes = np.arange(start, stop)
-        steps = nodes & -nodes
-        low = offsets.take(nodes - steps)
-        yield offsets[start:stop] - low, offsets.take(nodes + steps, mode="clip") - low + 1
+        below, above = _neighbours(start)
+        low = offsets.take(below[: stop - start])
+        high = offsets.take(above[: stop - start], mode="clip")
+        yield offsets[start:stop] - low, high - low + ONE
 
 
 def length(indices: Indices, size: int) -> int:
@@ -54,7 +66,7 @@ def length(indices: Indices, size: int) -> int:
     total = 0
     for place, choices in _blocks(indices, size):
         width, first, extended = _shape(choices)
-        total += int(width.sum()) + int(np.count_nonzero(_within(place - first, extended << 1)))
+        total += int(width.sum()) + int(np.count_nonzero(_within(place - first, extended << ONE)))
     return total
 
 
@@ -73,9 +85,9 @@ def write(indices: Indices, size: int) -> Iterator[Run]:
     for place, choices in _blocks(indices, size):
         width, first, extended = _shape(choices)
         past = place - first
-        extended <<= 1
+        extended <<= ONE
         has_extra = _within(past, extended)
-        code = place - ((np.minimum(np.maximum(past, 0), extended) + 1) >> 1)
+        code = place - ((np.minimum(np.maximum(past, ZERO), extended) + ONE) >> ONE)
         blocks.append((code, width, (past & has_extra).astype(np.bool_), has_extra))
     codes, widths, extras, has_extras = map(np.concatenate, zip(*blocks, strict=True))
     for step in _steps(len(indices)):
@@ -84,17 +96,20 @@ def write(indices: Indices, size: int) -> Iterator[Run]:
         yield extras[level], has_extras[level]
 
 
-def read(reader: Reader, count: int, size: int | Integers) -> Indices:
-    """A row of `count` sorted indices for each of the reader's rows. `size` may be a column."""
-    offsets = np.full((len(reader.unread), (1 << count.bit_length()) + 1), size - count, np.int64)
-    offsets[:, 0] = 0
+def read_gaps(reader: Reader, count: int, size: int | Integers) -> Integers:
+    """For each column, the distances from -1 through `count` sorted indices to `size`.
+
+    A node splits the gap that its neighbours leave. `size` may differ by column.
+    """
+    gaps = np.empty((count + 1, *reader.columns), np.int64)
+    gaps[:1] = size - count + 1
     for step in _steps(count):
-        low = offsets[:, : count + 1 - step : 2 * step]
-        high = offsets[:, 2 * step : count + 1 + step : 2 * step]
-        width, first, extended = _shape(high - low + 1)
+        choices = gaps[: count + 1 - step : 2 * step]
+        width, first, extended = _shape(choices)
         code = reader.read(width)
         past = code - first
-        code += reader.read(_within(past, extended))
-        code += np.minimum(np.maximum(past, 0), extended)
-        np.add(low, code, out=offsets[:, step : count + 1 : 2 * step])
-    return offsets[:, 1 : count + 1] + np.arange(count)
+        place = code + np.minimum(np.maximum(past, ZERO), extended)
+        place += reader.read_bits(_within(past, extended))
+        np.subtract(choices, place, gaps[step :: 2 * step])
+        np.add(place, ONE, choices)
+    return gaps

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flare_common.codec import bits, interpolative
 from flare_common.codec.budget import most_that_fits, scattered_count
@@ -75,7 +77,7 @@ def encode_within(
     """
     if not np.isfinite(values).all():
         raise PayloadError(_NOT_FINITE)
-    room, offered = 8 * budget, np.flatnonzero(values)
+    room, offered = 8 * budget, values.nonzero()[0]
     if not (room > 0 and len(offered)):
         return b"", _nothing()
     quantiser = Quantiser(indices[offered], values[offered], room * _SPARSE < size)
@@ -89,15 +91,16 @@ def encode_within(
     if not (effort := most_that_fits(cost, room, quantiser.most_effort, size, len(offered))):
         return b"", _nothing()
     places, levels = quantiser.levels(effort)
-    chosen, signs = quantiser.indices[places], (quantiser.values[places] < 0).astype(np.int64)
-    magnitude = _magnitude_field(quantiser.step(places, levels), int(levels.max()))
+    chosen, signs = quantiser.indices[places], quantiser.values[places] < 0
+    top_level = int(levels.max())
+    magnitude = _magnitude_field(quantiser.step(places, levels), top_level)
     shared = magnitude | _slope_field(slope) << _MAGNITUDE_BITS
     runs: list[bits.Run] = [
         (np.array([shared]), np.array([_SHARED_BITS[kind]])),
         (signs, np.ones(len(signs), np.bool_)),
     ]
     rounded = _signed(np.array([magnitude]), signs)
-    if levels.max() > 1:
+    if top_level > 1:
         kind, rounded = _WITH_LEVELS[kind], _multiples(rounded, levels)
         runs += _write_levels(levels)
     return _pack(kind, runs, chosen, size), _entries(chosen, rounded, kind, shared)
@@ -190,18 +193,20 @@ def _decode_group(
     streams = payloads if signs else [payload[: -4 * count] for payload in payloads]
     reader = bits.Reader(streams, skip=_header_length(count))
     if signs:
-        shared = reader.read(np.full((len(payloads), 1), _SHARED_BITS[kind]))
+        shared = reader.read(np.full((1, *reader.columns), _SHARED_BITS[kind]))
         magnitudes = shared & (1 << _MAGNITUDE_BITS) - 1
         fields = shared.ravel().tolist()
-        signed = _signed(magnitudes, reader.read(np.ones((len(payloads), count), np.bool_)))
+        signed = _signed(magnitudes, reader.read_bits(np.ones((count, *reader.columns), np.bool_)))
         least = 1
         if kind in _WITH_LEVELS.values():
             least, signed = _LEAST_NORMAL, _multiples(signed, _read_levels(reader, count))
+        signed = _rows(signed)
         usable = ((magnitudes.ravel() >= least) & np.isfinite(signed).all(axis=1)).tolist()
-    indices = interpolative.read(reader, count, size)
+    indices = np.add.accumulate(_rows(interpolative.read_gaps(reader, count, size)[:-1]), axis=1)
+    indices -= bits.ONE
 
     results: list[Entries | PayloadError] = []
-    for row, unread in enumerate(reader.unread.ravel().tolist()):
+    for row, unread in enumerate(reader.unread):
         try:
             if unread < 0:
                 raise PayloadError(_CUT_SHORT)
@@ -217,6 +222,10 @@ def _decode_group(
         except PayloadError as error:
             results.append(error.with_traceback(None))
     return results
+
+
+def _rows(columns: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(columns.reshape(len(columns), -1).T)
 
 
 def _floats(payload: bytes, start: int, count: int) -> Values:
@@ -246,9 +255,9 @@ def _write_levels(levels: bits.Integers) -> list[bits.Run]:
 
 
 def _read_levels(reader: bits.Reader, count: int) -> bits.Integers:
-    width = reader.read(np.full(reader.unread.shape, _EXCESS_BITS))
+    width = reader.read(np.full((1, *reader.columns), _EXCESS_BITS))
     last = count - 1 + (1 << width) + reader.read(width)
-    return np.diff(interpolative.read(reader, count - 1, last), prepend=-1, append=last)
+    return interpolative.read_gaps(reader, count - 1, last)
 
 
 def _multiples(signed: Values, levels: bits.Integers) -> Values:
@@ -274,6 +283,6 @@ def _entries(indices: Indices, values: Values, kind: int, shared: int) -> Entrie
     return Sloped(indices, values, (shared >> _MAGNITUDE_BITS) / _FLAT - 1)
 
 
-def _signed(magnitudes: bits.Integers, signs: bits.Integers) -> Values:
+def _signed(magnitudes: bits.Integers, signs: bits.Flags) -> Values:
     """Assembled from bits, so that no floating-point mode can change the result."""
     return (signs.astype(np.uint32) << 31 | magnitudes.astype(np.uint32) << 16).view(np.float32)
