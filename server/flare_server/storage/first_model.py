@@ -44,7 +44,7 @@ def redraw(task: Task, site: Site, seed: int) -> dict[str, Tensor]:
     return {name: p.detach() for name, p in held if p.requires_grad and not is_lazy(p)}
 
 
-def rounded(weights: Weights, grids: Grids) -> Weights:
+def put_on_grids(weights: Weights, grids: Grids) -> Weights:
     round_to(grids, weights.flat, weights.layout)
     weights.load_flat()
     return weights
@@ -52,7 +52,7 @@ def rounded(weights: Weights, grids: Grids) -> Weights:
 
 def bytes_to_download(weights: Weights, grids: Grids, task: Task, site: Site, seed: int) -> int:
     """What of the first model a device cannot build for itself, as a second try here shows."""
-    built = rounded(first_weights(task, site, seed, None), grids)
+    built = put_on_grids(first_weights(task, site, seed, None), grids)
     wanted, had = (Replica(each, each.flat.float()).digests for each in (weights, built))
     layout = weights.layout
     gridded = {layout.trained[at].name for at in grids}  # These travel at a byte a weight.

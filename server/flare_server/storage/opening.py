@@ -27,7 +27,7 @@ from flare_server.planning.choice import Choice, Needs, choose
 from flare_server.storage.base_model import Base
 from flare_server.storage.checkpoints import Checkpoints
 from flare_server.storage.facts import Facts
-from flare_server.storage.first_model import bytes_to_download, first_weights, redraw, rounded
+from flare_server.storage.first_model import bytes_to_download, first_weights, put_on_grids, redraw
 from flare_server.storage.journal import Journal, journal_path
 from flare_server.storage.kept_models import KeptModels
 from flare_server.storage.metrics_file import MetricsFile
@@ -95,7 +95,7 @@ def open_run(
                 grids = _stored_grids(facts, layout)
             kept.base.restore(facts.base, state / "origin.safetensors")
             checkpoints.restore(
-                journal, lambda: rounded(first_weights(task, site, settings.seed, init), grids)
+                journal, lambda: put_on_grids(first_weights(task, site, settings.seed, init), grids)
             )
             kept.set_aside_strays(journal)
             _resume(facts, checkpoints, kept, model, settings)
@@ -134,7 +134,7 @@ def _first_model(
     redrawn = {} if resumed or settings.init else redraw(task, site, settings.seed)
     weights = first_weights(task, site, settings.seed, None if resumed else settings.init, base)
     grids = choose_grids(weights.flat, weights.layout, redrawn)
-    return rounded(weights, grids), grids
+    return put_on_grids(weights, grids), grids
 
 
 def _first_download(
