@@ -1,20 +1,23 @@
 """A load generator: thousands of devices in one process, each on a TLS connection of its own.
 
 They check the gateway's proof, enrol, and answer the round protocol as `fleet_scale`'s puppets do.
-To leave the machine to what is measured, HTTP/2's frames are packed here, with no library. They
-dial loopback only, from an address of their own, and stop at a time that they are given.
+To leave the machine to what is measured, HTTP/2's frames are packed here, and TLS is pyOpenSSL's,
+whose handshake can cost a quarter of `ssl`'s. They dial loopback only, from an address of their
+own, and stop at a time that they are given.
 """
 
 import os
 import resource
 import select
 import socket
-import ssl
 import struct
 import time
 from contextlib import suppress
 
+from cryptography.hazmat.primitives.asymmetric.ec import SECP256R1
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import Encoding
+from OpenSSL import SSL
 
 from benchmarks.fleet_scale import Puppet
 from flare_client.link.http2 import STREAM, Call
@@ -39,17 +42,16 @@ class Device:
         plain = socket.create_connection(("127.0.0.1", crowd.port), source_address=crowd.source)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         plain.setblocking(False)
-        self.socket = crowd.tls.wrap_socket(plain, do_handshake_on_connect=False)
+        self.socket = SSL.Connection(crowd.tls, plain)
+        self.socket.set_connect_state()
 
     def read(self):
-        with suppress(ssl.SSLWantReadError):
+        with suppress(SSL.WantReadError):
             if not self.secured:
                 self.socket.do_handshake()
                 self.secured = True
                 self.say(Up(challenge=True), before=OPENING)
-            data = self.socket.recv(1 << 16)
-            assert data, f"{self.name} has lost its connection"
-            self.frames += data
+            self.frames += self.socket.recv(1 << 14)
         while len(self.frames) >= HEAD.size:
             size, kind = divmod(HEAD.unpack_from(self.frames)[0], 256)
             if len(self.frames) < (end := HEAD.size + size):
@@ -68,7 +70,8 @@ class Device:
         if kind == "frame":
             self.say(Up(frame=self.puppet.reply(message.frame)))
         elif kind == "proof":
-            crowd.check(self.socket.getpeercert(binary_form=True), message.proof)
+            certificate = self.socket.get_peer_certificate(as_cryptography=True)
+            crowd.check(certificate.public_bytes(Encoding.DER), message.proof)
             who = {"secret": os.urandom(link.SECRET_BYTES), "name": self.name, "process": 1}
             self.say(Up(hello=Hello(version=link.WIRE_VERSION, token=crowd.invite.token, **who)))
         elif kind == "welcome":
@@ -87,9 +90,10 @@ class Crowd:
     def __init__(self, number, port, invite, payloads):
         self.number, self.port, self.invite, self.payloads = number, port, invite, payloads
         self.source, self.welcomed, self._checked = (f"127.0.1.{1 + number}", 0), 0, set()
-        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self.tls.check_hostname, self.tls.verify_mode = False, ssl.CERT_NONE
-        self.tls.set_alpn_protocols(["h2"])
+        self.tls = SSL.Context(SSL.TLS_CLIENT_METHOD)
+        self.tls.set_alpn_protos([b"h2"])
+        self.tls.set_mode(SSL.MODE_RELEASE_BUFFERS)
+        self.tls.set_tmp_ecdh(SECP256R1())  # One small key share, as a device sends.
 
     def check(self, certificate, proof):
         if certificate not in self._checked:
