@@ -199,9 +199,8 @@ class Polls:
         if not math.isfinite(loss):
             self.blame(device, "its loss is not finite")
             return False
-        if run.settings.protects_examples and not privacy.note_declaration(
-            run.devices, device, update
-        ):
+        must_declare = run.settings.protects_examples
+        if must_declare and not privacy.note_declaration(run.devices, device, update):
             self.blame(device, "its update does not say what privacy it has spent")
             return False
         metrics = dict(update.metrics) if poll.inspected else None

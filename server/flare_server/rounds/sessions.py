@@ -136,11 +136,10 @@ class Sessions:
         if poll.invited is None or (rests and poll.job == "train"):
             return self._by_node.values()
         invited = sorted(poll.invited, key=lambda device: device.id)
-        new_buffers = poll.job == "train" and self._run.model.buffers_round == poll.round
-        exporters = (
-            [s for s in self._exporters if s.device not in poll.invited] if new_buffers else []
-        )
-        return [*filter(None, map(self.by_device.get, invited)), *exporters]
+        concerned = [*filter(None, map(self.by_device.get, invited))]
+        if poll.job == "train" and self._run.model.buffers_round == poll.round:
+            concerned += [each for each in self._exporters if each.device not in poll.invited]
+        return concerned
 
     def rest_until(self, moment: float) -> None:
         """No poll opens before then. Under a plan, heartbeats would cost more than saying so."""

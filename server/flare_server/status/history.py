@@ -6,6 +6,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
+from flare_common.learning.figures import FROM_DEVICES
 from flare_common.protocol.carrier import HELD
 from flare_server.planning.costs import RoundCost
 from flare_server.storage.metrics_file import MetricsFile, Record
@@ -23,7 +24,7 @@ def partial_metrics(record: Record) -> list[str]:
     names, covered = list(record.get("metrics", ())), record.get("coverage")
     if not covered or not 0 < covered["devices"] < covered["of"]:
         return []
-    return [name for name in names if name.startswith("validation_")] or names
+    return [name for name in names if name.startswith(FROM_DEVICES)] or names
 
 
 def named_metrics(record: Record) -> dict[str, float | None]:
