@@ -34,9 +34,9 @@ FC = [784 * 4069, 4069, 4069**2, 4069, 4069**2, 4069, 40_690, 10]
 
 class Seconds(Counter):
     def timed(self, part, function):
-        def call(*arguments):
+        def call(*arguments, **named):
             began = time.process_time()
-            result = function(*arguments)
+            result = function(*arguments, **named)
             self[part] += time.process_time() - began
             return result
 
@@ -111,6 +111,7 @@ def request_parts(weights, sizes, algorithm, optimizer, rounds):
         for k in range(1, rounds + 1):
             update = seconds.timed("request", answer)(k, [update])  # It stands in for a delta.
             seconds.timed("a += b", weights.flat.add_)(run.replica.values)
+            weights.flat.copy_(run.replica.values)  # The device may count on finding them there.
     one_pass, request = seconds.pop("a += b"), seconds.pop("request")
     seconds["the rest"] = request - seconds.total()
     del seconds["training"]

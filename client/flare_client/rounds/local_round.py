@@ -7,11 +7,14 @@ from flare_common.algorithms.baselines import Clip
 
 
 def local_round(
-    local: LocalRound, learner: Learner, algorithm: Algorithm, compressor: Compressor
+    local: LocalRound, learner: Learner, algorithm: Algorithm, compressor: Compressor, digest: int
 ) -> Update:
-    """Every algorithm runs this, with its own guides and compressor. If it raises, `a` is whole."""
+    """Every algorithm runs this, with its own guides and compressor. If it raises, `a` is whole.
+
+    `digest` is that of `g`.
+    """
     # 1. Local optimisation: from w = g, take E steps, pulled towards g + a.
-    learner.weights.load(local.g)
+    learner.weights.load(local.g, digest=digest)
     guides = [make(local) for make in (*algorithm.guides, Clip)]
     trained = learner.train(local.k, local.settings, guides)
     if not local.w.sum().float().isfinite():
@@ -22,5 +25,7 @@ def local_round(
     candidates = compressor.accumulate(local, notes)
     # 3. Sparsification: send the top entries of a, and take them out of it.
     payload = compressor.sparsify(local, candidates, notes)
+    if compressor.resets_w(notes):
+        learner.weights.holds(digest)
     # 4. Aggregation, g += the mean of the updates, is the server's: `algorithm.aggregator`.
     return Update(local.k, payload, trained.examples, trained.loss, trained.metrics, trained.clues)

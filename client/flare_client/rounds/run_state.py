@@ -91,7 +91,10 @@ class RunState:
             self.buffers = None
         replica.round = start
         for payload in request.deltas:
+            before = replica.digest
             replica.apply(delta := decode(payload, self.layout.size))
+            if delta.indices is not None:
+                self.learner.weights.follow(replica.values, delta.indices, before, replica.digest)
             self.last_delta = _sample(delta)
         for block in request.blocks:
             self.write_block(block.number, read_block(block, self.layout, self.grids), keep_block)
@@ -147,7 +150,9 @@ class RunState:
         model = weights.parameters, self.layout, compressor.settings
         local = LocalRound(k, *vectors, max(1, since), *model, residual.memory, self.last_delta)
         try:
-            update = local_round(local, self.learner, self.algorithm, compressor)
+            update = local_round(
+                local, self.learner, self.algorithm, compressor, self.replica.digest
+            )
         except DivergedError:
             residual.memory.clear()
             raise

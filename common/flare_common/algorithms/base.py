@@ -110,6 +110,10 @@ class Compressor(ABC):
     def sparsify(self, local: LocalRound, candidates: Candidates, notes: Notes) -> bytes:
         """Encode the update, and leave `local.a` as it should be if the update counts."""
 
+    def resets_w(self, notes: Notes) -> bool:
+        """Whether it leaves `w` equal to `g`, which spares the next round a copy."""
+        return False
+
     def take_back(self, a: Tensor, update: Entries) -> None:  # noqa: B027
         """The last update did not count after all."""
 

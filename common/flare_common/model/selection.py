@@ -10,7 +10,7 @@ from torch import Tensor
 from flare_common.model.entries import Indices, Values
 
 GROUP = 256
-CACHE_CHUNK = 1 << 17
+CACHE_CHUNK = 1 << 18
 
 
 def chunk_size(values: Tensor) -> int:
@@ -24,15 +24,17 @@ def chunks(values: Tensor) -> Iterator[slice]:
 
 
 def add_difference(
-    a: Tensor, keep: float, w: Tensor, g: Tensor, sums: Tensor | None = None
+    a: Tensor, keep: float, w: Tensor, g: Tensor, sums: Tensor | None = None, reset: bool = False
 ) -> Values:
     """`a = keep · a + (w − g)`. Returns the group maxima of that, and reads memory only once.
 
-    `sums` receives each group's sum of magnitudes.
+    `sums` receives each group's sum of magnitudes. With `reset`, `w` is left equal to `g`.
     """
 
     def changed(scratch: Tensor, a_part: Tensor, w_part: Tensor, g_part: Tensor) -> Tensor:
         torch.sub(w_part, g_part, out=scratch)
+        if reset:
+            w_part.copy_(g_part)
         return torch.add(scratch, a_part, alpha=keep, out=a_part).to(w.dtype)
 
     return _scan(changed, (a, w, g), sums)
@@ -55,16 +57,20 @@ def _scan(
     step, groups = chunk_size(widest), group_count(len(widest))
     scratch = widest.new_empty(min(step, groups * GROUP))
     rows, maxima = scratch.view(-1, GROUP), widest.new_empty(groups)
-    outputs = (x.split(step // GROUP) for x in (maxima, maxima if sums is None else sums))
+    # Magnitudes have the same order as their bits, and integers are compared faster.
+    bits = torch.int64 if widest.dtype == torch.float64 else torch.int32
+    outputs = (
+        x.split(step // GROUP) for x in (maxima.view(bits), maxima if sums is None else sums)
+    )
     for maxima_part, sums_part, *parts in zip(
         *outputs, *(x.split(step) for x in vectors), strict=True
     ):
-        if (length := len(parts[0])) < step:
-            rows = rows[: len(maxima_part)]
+        if (length := parts[0].numel()) < step:
+            rows = rows[: group_count(length)]
             rows[-1] = 0
             scratch = scratch[:length]
         torch.abs(produce(scratch, *parts), out=scratch)
-        torch.amax(rows, 1, out=maxima_part)
+        torch.amax(rows.view(bits), 1, out=maxima_part)
         if sums is not None:
             torch.sum(rows, 1, out=sums_part)
     return maxima.float().cpu().numpy()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flare_common.errors import FlareError, UnfitError
+from flare_common.model.entries import Indices
 from flare_common.model.layout import Role, TensorSpec
 from flare_common.model.structure import layout_of, parts_held_in_eval, personal_tensors
 from flare_common.model.torch_internals import EXTRA_STATE
@@ -46,6 +47,8 @@ class Weights:
         doubles = any(p.dtype == torch.float64 for p in self.parameters)
         dtype = torch.float64 if doubles else torch.float32
         self.flat = torch.empty(self.layout.size, dtype=dtype, device=self.processor)
+        self._holds: set[int] = set()
+        """The digest of the model in `flat`, if that is known. It is shared along with `flat`."""
         recurrent = (m for m in model.modules() if isinstance(m, nn.RNNBase))
         # cuDNN wants a recurrent layer's weights in a block of its own.
         packed = {p for layer in recurrent for p in layer.parameters() if p.is_cuda}
@@ -69,6 +72,8 @@ class Weights:
     def share(self, other: "Weights") -> None:
         """Take turns in the memory of a model with the same layout. Personal tensors stay apart."""
         self.flat, self._views = other.flat.copy_(self.flat), other._views
+        self._holds = other._holds
+        self._holds.clear()
         for spec in self.layout.tensors:
             self.tensor(spec).data = other.tensor(spec).data
         self.origin = other.origin
@@ -105,12 +110,31 @@ class Weights:
             part.eval()
 
     @torch.no_grad()
-    def load(self, values: Tensor, buffers: Mapping[str, Tensor] | None = None) -> None:
-        """Make the model compute with `values`, and with `buffers` or else the first ones."""
-        self.flat.copy_(values)
+    def load(
+        self, values: Tensor, buffers: Mapping[str, Tensor] | None = None, digest: int | None = None
+    ) -> None:
+        """Make the model compute with `values`, and with `buffers` or else the first ones.
+
+        Their `digest` spares the copy if `flat` is known to hold them.
+        """
+        if digest not in self._holds:
+            self.flat.copy_(values)
+        self._holds.clear()  # Whatever runs the model may change it.
         self.load_flat()
         for spec in self.layout.travelling:
             self.tensor(spec).copy_((buffers or {}).get(spec.name, self.origin[spec.name]))
+
+    def holds(self, digest: int) -> None:
+        """Note that `flat` is the model with this digest. Nothing may write to it before `load`."""
+        self._holds.clear()
+        self._holds.add(digest)
+
+    def follow(self, values: Tensor, changed: Indices, before: int, after: int) -> None:
+        """If `flat` holds the model whose digest was `before`, keep it equal to `values`."""
+        if before in self._holds:
+            where = torch.tensor(changed, device=self.processor)
+            self.flat[where] = values[where].to(self.flat.dtype)
+            self.holds(after)
 
     @torch.no_grad()
     def load_flat(self) -> None:

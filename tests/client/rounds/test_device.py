@@ -1,6 +1,8 @@
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -9,8 +11,10 @@ from safetensors.torch import load_file
 from flare_client.assembly import owners_objection, share_of_threads
 from flare_client.rounds import residual
 from flare_client.training.data import LATEST_RELOAD, SOONEST_RELOAD, FreshData
+from flare_client.training.learner import SittingOut
 from flare_common import codec
 from flare_common.errors import TransientError
+from flare_common.model.entries import Entries
 from flare_common.protocol.wire import round_pb2 as wire
 
 
@@ -28,6 +32,55 @@ def test_a_repeated_round_is_answered_with_the_same_bytes_even_after_a_restart(r
     rig.boot(0, replace(rig.task, train_data=None))
     rig.serve().until(4)
     assert payloads[3] == payloads[4] != payloads[2]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_round_starts_from_the_replica_and_copies_it_only_if_need_be(rig, monkeypatch, shared):
+    runs = [device.run for device in rig.serve(eval_every=100).until(1).devices.values()]
+    run, weights = runs[0], runs[0].learner.weights
+    if shared:
+        runs[1].learner.weights.share(weights)
+    delta = codec.encode_floats(Entries(np.array([3]), np.float32([0.5])), run.layout.size)
+    dense = codec.encode_floats(Entries(None, np.ones(run.layout.size, "f")), run.layout.size)
+    copies, load, train = [], weights.flat.copy_, run.learner.train
+
+    def checked(*arguments):
+        assert weights.flat.equal(run.replica.values)
+        return train(*arguments)
+
+    def follow(run, payload):
+        run.follow(wire.Request(round=run.replica.round + 1, deltas=[payload]), None)
+
+    def score():
+        run.load_model()
+        weights.flat[0] += 1  # As an embedding's max_norm would.
+
+    def sit_out():
+        with pytest.raises(SittingOut), monkeypatch.context() as patch:
+            patch.setattr(run.learner, "_check_sound", Mock(side_effect=SittingOut))
+            run.next_update(run.compressor)
+
+    def another_trains():
+        follow(runs[1], dense)
+        runs[1].next_update(runs[1].compressor)
+
+    monkeypatch.setattr(run.learner, "train", checked)
+    weights.flat.copy_ = lambda values: copies.append(1) or load(values)
+    run.next_update(run.compressor)
+    for event, needs_a_copy in [
+        (lambda: None, False),
+        (lambda: follow(run, delta), False),
+        (lambda: follow(run, dense), True),
+        (lambda: run.write_block(1, bytes(4 * 32), None), True),
+        (score, True),
+        (sit_out, True),
+        (another_trains, shared),
+    ]:
+        event()
+        follow(run, delta)
+        copies.clear()
+        run.next_update(run.compressor)
+        assert len(copies) == needs_a_copy
 
 
 def test_state_is_written_on_the_interval_and_not_every_round(rig):

@@ -41,8 +41,13 @@ class WithinBudget(ErrorCorrection):
             super().accumulate(local, notes)
             return steepest(local, squares)
         sums = local.w.new_empty(selection.group_count(self.layout.size))
-        maxima = add_difference(local.a, self.kept(local, notes), local.w, local.g, sums)
+        maxima = add_difference(
+            local.a, self.kept(local, notes), local.w, local.g, sums, reset=True
+        )
         return Candidates(local.a, maxima, spread(sums.cpu().numpy(), self.layout, self.p.quiet))
+
+    def resets_w(self, notes: Notes) -> bool:
+        return not notes.get("squares")
 
     def sparsify(self, local: LocalRound, candidates: Candidates, notes: Notes) -> bytes:
         size, (merits, maxima, weights) = self.layout.size, candidates
@@ -84,5 +89,5 @@ def steepest(local: LocalRound, moments: dict[int, torch.Tensor]) -> Candidates:
             torch.mul(a, usual, out=merit)
             continue
         for chunk in chunks(a):
-            merit[chunk].copy_(squares[chunk]).sqrt_().sqrt_().mul_(a[chunk])
+            torch.sqrt(squares[chunk].to(merit), out=merit[chunk]).sqrt_().mul_(a[chunk])
     return Candidates(merits, selection.group_maxima(merits))
