@@ -94,8 +94,8 @@ def _squared_norm(gradient: Tensor) -> Tensor:
     values = stored_values(gradient).reshape(-1)
     if (spacing := len(values) // RUNS) < 2 * RUN:
         return values.dot(values)
-    norms: Tensor = torch.linalg.vector_norm(values.unfold(0, RUN, spacing), dim=1)
-    return norms.dot(norms) * (len(values) / (RUN * len(norms)))
+    sample = values.unfold(0, RUN, spacing).reshape(-1)
+    return sample.dot(sample) * (len(values) / len(sample))
 
 
 class WarmAdam(FlareGuide):
