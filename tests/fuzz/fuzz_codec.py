@@ -39,7 +39,7 @@ def valid_inputs():
         indices = rng.choice(size, min(size, 300), replace=False)
         values = rng.standard_normal(len(indices), np.float32)
         for budget in (5, 16, 128, 400):
-            levels, entries = encode_within(indices, values, size, budget, slope=0.5)
+            levels, entries = encode_within(indices, values, size, budget, note=0.5)
             signs, _ = encode_within(indices, np.sign(values), size, budget)
             floats = encode_floats(entries, size)
             for payloads in ([signs], [levels], [floats], [signs, levels, floats, levels]):

@@ -21,6 +21,7 @@ def local_round(
         raise DivergedError("the weights are no longer finite")
     heard = [guide for guide in guides if not (trained.noised and guide.tells_of_gradients)]
     notes = {name: note for guide in heard for name, note in guide.finish().items()}
+    notes["start_loss"] = trained.start_loss
     # 2. Error accumulation: a += w − g.
     candidates = compressor.accumulate(local, notes)
     # 3. Sparsification: send the top entries of a, and take them out of it.

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -51,7 +52,7 @@ class RunState:
         self.replica = self.first_replica(allocate(self.layout.size))
         kept = self.layout.size if self.compressor.keeps_residual else 0
         self.residual = Residual(allocate(kept).zero_())
-        self.last_delta: Entries | None = None
+        self.remember_delta(b"", None)
         self.whole = False
         """The replica matched the last digest it was given."""
         self.buffers: dict[str, Tensor] | None = None
@@ -95,7 +96,7 @@ class RunState:
             replica.apply(delta := decode(payload, self.layout.size))
             if delta.indices is not None:
                 self.learner.weights.follow(replica.values, delta.indices, before, replica.digest)
-            self.last_delta = _sample(delta)
+            self.remember_delta(payload, delta)
         for block in request.blocks:
             self.write_block(block.number, read_block(block, self.layout, self.grids), keep_block)
         if request.HasField("buffers"):
@@ -104,8 +105,13 @@ class RunState:
         if should_match and request.HasField("digest") and not self.whole:
             self._start_over("The replica differs from the server's model")
 
+    def remember_delta(self, payload: bytes, delta: Entries | None) -> None:
+        """The algorithm gets a sample of the last delta, and a save holds its payload."""
+        self.last_delta = delta and _sample(delta)
+        self.last_payload = payload if self.last_delta else b""
+
     def write_block(self, number: int, data: bytes, keep_block: KeepBlock) -> None:
-        self.last_delta = None
+        self.remember_delta(b"", None)
         self.replica.write_block(number, data)
         if self.layout.blocks[number].tensor.role is not Role.TRAINED:
             keep_block(int(self.replica.digests[number]), data)
@@ -183,4 +189,6 @@ def _sample(delta: Entries) -> Entries | None:
     if delta.indices is None:
         return None
     every = 1 + len(delta) // DELTA_SAMPLE
-    return Entries(delta.indices[::every].copy(), delta.values[::every].copy())
+    return replace(
+        delta, indices=delta.indices[::every].copy(), values=delta.values[::every] * every
+    )

@@ -58,8 +58,8 @@ class Store:
             "residual": residual.values,
             "pending": _from_bytes(pending.pop("payload", b"")),
         } | {f"memory.{name}": tensor for name, tensor in residual.memory.items()}
-        if moved := run.last_delta:
-            tensors["moved"] = _from_bytes(codec.encode_floats(moved, run.layout.size))
+        if run.last_payload:
+            tensors["moved"] = _from_bytes(run.last_payload)
         learner = {name: part for name, part in run.learner.state().items() if part}
         tensors |= {f"learner.{name}": _packed(part) for name, part in learner.items()}
         facts: dict[str, Any] = {
@@ -84,7 +84,8 @@ class Store:
             self._reuse_blocks(run, None if stored is None or run.replica.round else stored)
         except DamagedFileError as error:
             self._set_aside(error)
-            run.replica, run.last_delta = run.first_replica(run.replica.values), None
+            run.replica = run.first_replica(run.replica.values)
+            run.remember_delta(b"", None)
             run.residual.clear(0)
             self._reuse_blocks(run, None)
         return ticket
@@ -101,7 +102,8 @@ class Store:
         payload, facts = _to_bytes(file.read("pending")), file.facts
         run.replica = Replica(run.learner.weights, run.replica.values, facts["round"])
         if "moved" in file:
-            run.last_delta = codec.decode(_to_bytes(file.read("moved")), run.layout.size)
+            moved = _to_bytes(file.read("moved"))
+            run.remember_delta(moved, codec.decode(moved, run.layout.size))
         run.whole = facts["whole"]
         residual.counted, residual.trained = facts["counted"], facts["trained"]
         residual.pending = Update(payload=payload, **facts["pending"]) if facts["pending"] else None

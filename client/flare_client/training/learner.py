@@ -8,6 +8,7 @@ from torch import Tensor
 from flare_common.algorithms.base import Guide
 from flare_common.learning.figures import Scores
 from flare_common.model.weights import Weights
+from flare_common.protocol.clues import read_start_loss
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import TrainingSettings
 
@@ -30,6 +31,11 @@ class Trained(NamedTuple):
     """Privacy noise may have been added after the guides saw the gradients."""
     clues: tuple[int, int] = (0, 0)
     """The wire's `start_loss` and `data_scale`."""
+
+    @property
+    def start_loss(self) -> float:
+        """The first step's, or the mean where that is not told."""
+        return read_start_loss(self.clues[0], self.loss)
 
 
 class Learner(Protocol):

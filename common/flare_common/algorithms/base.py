@@ -16,7 +16,7 @@ from flare_common.model.layout import Layout
 from flare_common.settings import TrainingSettings
 
 Notes = Mapping[str, Any]
-"""What a round's guides have found out, by name, for a compressor that has a use for it."""
+"""What a round's guides have found out, by name, and its `start_loss`, for the compressor."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class LocalRound:
     memory: dict[str, Tensor] = field(default_factory=dict)
     """Flat tensors that the device keeps from round to round, and saves with its residual."""
     last_delta: Entries | None = None
-    """An even sample of the delta that led to `g`, if that was sparse and is known."""
+    """The delta that led to `g`, if sparse and known. A long one is a sample, scaled up to match."""
 
     def flat_gradient(self, tensor: int) -> Tensor:
         """A view of one tensor's gradient, to add a regulariser's to."""

@@ -15,17 +15,17 @@ from flare_common.model.entries import Entries, Indices, Values
 
 MAX_SIZE = 1 << (bits.MAX_WIDTH + 1)
 
-_DENSE, _FLOATS, _SIGNS, _SIGNS_AND_SLOPE, _LEVELS, _LEVELS_AND_SLOPE = 1, 2, 3, 4, 5, 6
-_WITH_LEVELS = {_SIGNS: _LEVELS, _SIGNS_AND_SLOPE: _LEVELS_AND_SLOPE}
+_DENSE, _FLOATS, _SIGNS, _SIGNS_AND_NOTE, _LEVELS, _LEVELS_AND_NOTE = 1, 2, 3, 4, 5, 6
+_WITH_LEVELS = {_SIGNS: _LEVELS, _SIGNS_AND_NOTE: _LEVELS_AND_NOTE}
 _KIND_BITS = 3
 _COUNT_ORDER = 6
 _HEADER_BYTES = 9  # enough for the kind and a count of MAX_SIZE
 _MAGNITUDE_BITS = 15  # a bfloat16 without its sign
 _LEAST_NORMAL = 0x80
 _EXCESS_BITS = 5
-_SLOPE_BITS = 7
-_FLAT = 1 << (_SLOPE_BITS - 1)
-_SHARED_BITS = {_SIGNS: _MAGNITUDE_BITS, _SIGNS_AND_SLOPE: _MAGNITUDE_BITS + _SLOPE_BITS}
+_NOTE_BITS = 7
+_ZERO_NOTE = 1 << (_NOTE_BITS - 1)
+_SHARED_BITS = {_SIGNS: _MAGNITUDE_BITS, _SIGNS_AND_NOTE: _MAGNITUDE_BITS + _NOTE_BITS}
 _SHARED_BITS |= {_WITH_LEVELS[kind]: width for kind, width in _SHARED_BITS.items()}
 # How many times more entries than scattered ones clustering is allowed to fit in.
 _CLUSTERING = 3
@@ -42,10 +42,10 @@ class PayloadError(ValueError):
 
 
 @dataclass(frozen=True)
-class Sloped(Entries):
-    """An update that says how the loss still falls along the last delta: from -1, a rise, to 1."""
+class Noted(Entries):
+    """Entries that come with a number from -1 to 1, whose meaning is the algorithm's."""
 
-    slope: float
+    note: float
 
 
 def encode_floats(entries: Entries, size: int) -> bytes:
@@ -69,7 +69,7 @@ def floats_limit(count: int, size: int) -> int:
 
 
 def encode_within(
-    indices: Indices, values: Values, size: int, budget: int, slope: float | None = None
+    indices: Indices, values: Values, size: int, budget: int, note: float | None = None
 ) -> tuple[bytes, Entries]:
     """Encode candidates in as much detail as fits `budget` bytes, as multiples of one magnitude.
 
@@ -81,7 +81,7 @@ def encode_within(
     if not (room > 0 and len(offered)):
         return b"", _nothing()
     quantiser = Quantiser(indices[offered], values[offered], room * _SPARSE < size)
-    kind = _SIGNS if slope is None else _SIGNS_AND_SLOPE
+    kind = _SIGNS if note is None else _SIGNS_AND_NOTE
 
     def cost(effort: int) -> int:
         places, levels = quantiser.levels(effort)
@@ -94,7 +94,7 @@ def encode_within(
     chosen, signs = quantiser.indices[places], quantiser.values[places] < 0
     top_level = int(levels.max())
     magnitude = _magnitude_field(quantiser.step(places, levels), top_level)
-    shared = magnitude | _slope_field(slope) << _MAGNITUDE_BITS
+    shared = magnitude | _note_field(note) << _MAGNITUDE_BITS
     runs: list[bits.Run] = [
         (np.array([shared]), np.array([_SHARED_BITS[kind]])),
         (signs, np.ones(len(signs), np.bool_)),
@@ -273,14 +273,14 @@ def _magnitude_field(magnitude: float, top_level: int) -> int:
     return min(max((int(wanted) + 0x8000) >> 16, _LEAST_NORMAL), (int(most) - 1) >> 16)
 
 
-def _slope_field(slope: float | None) -> int:
-    return 0 if slope is None else min(max(round((slope + 1) * _FLAT), 0), 2 * _FLAT - 1)
+def _note_field(note: float | None) -> int:
+    return 0 if note is None else min(max(round((note + 1) * _ZERO_NOTE), 0), 2 * _ZERO_NOTE - 1)
 
 
 def _entries(indices: Indices, values: Values, kind: int, shared: int) -> Entries:
     if _SHARED_BITS[kind] == _MAGNITUDE_BITS:
         return Entries(indices, values)
-    return Sloped(indices, values, (shared >> _MAGNITUDE_BITS) / _FLAT - 1)
+    return Noted(indices, values, (shared >> _MAGNITUDE_BITS) / _ZERO_NOTE - 1)
 
 
 def _signed(magnitudes: bits.Integers, signs: bits.Flags) -> Values:

@@ -10,7 +10,7 @@ from torch import nn
 
 from flare_client import flare_mod, pull
 from flare_common import codec
-from flare_common.codec.payload import Sloped
+from flare_common.codec.payload import Noted
 from flare_common.flower.frames import frame_in
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_server import FlareStrategy
@@ -75,7 +75,7 @@ def test_nothing_of_the_gradients_gets_round_a_privacy_mod(tmp_path):
 @pytest.mark.parametrize("mods", [[], [LocalDpMod(1, 0.01, 1, 1e-5)]])
 def test_a_slope_is_sent_only_without_flowers_own_privacy_mod(mods, tmp_path):
     _, updates = run(tmp_path, linear, loss_on(1), mods)
-    assert isinstance(codec.decode(updates[-1], 3 * FEATURES + 3), Sloped) == (not mods)
+    assert isinstance(codec.decode(updates[-1], 3 * FEATURES + 3), Noted) == (not mods)
 
 
 def test_two_equal_tensors_that_are_not_tied_both_train(tmp_path):

@@ -13,7 +13,7 @@ from flare_common.algorithms.base import LocalRound, ServerRound, WeightedUpdate
 from flare_common.algorithms.flare.guides import NoteSquares, Slope, StepLimit
 from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.algorithms.flare.update import spread
-from flare_common.codec.payload import Sloped
+from flare_common.codec.payload import Noted
 from flare_common.model.entries import Entries
 from flare_common.model.selection import GROUP
 from flare_common.model.weights import Weights
@@ -38,8 +38,9 @@ def sent(local, notes):
     return codec.decode(payload, local.layout.size)
 
 
-def slope_notes(local, indices, values):
-    guide = Slope(P, replace(local, last_delta=Entries(np.array(indices), np.float32(values))))
+def slope_notes(local, indices, values, *note):
+    delta = (Noted if note else Entries)(np.array(indices), np.float32(values), *note)
+    guide = Slope(P, replace(local, last_delta=delta))
     guide.before_step(0)
     return guide.finish()
 
@@ -53,7 +54,33 @@ def test_the_slope_is_the_share_of_the_gradient_that_agrees_with_the_last_delta(
     notes = slope_notes(local, [1, 5, 8], [0.1, 0.1, -0.1])
     assert notes["slope"] == pytest.approx((3 - 1) / (3 + 1))
     local.w[0] = 1
-    assert sent(local, notes).slope == 0.5
+    assert sent(local, notes).note == 0.5
+
+
+@pytest.mark.parametrize(
+    ("direction", "stretched", "loss", "told"),
+    [
+        (1, 0.5, 2, -0.75),
+        (1, 0.5, -2, -0.5),
+        (1, 0.5, 0.01, -1),
+        (1, 0, 2, -0.5),
+        (1, 0.5, 0, -0.5),
+        (1, 0.5, float("nan"), -0.5),
+        (-1, 0.5, 2, 0.5),
+    ],
+)
+def test_the_slope_pays_for_the_loss_that_the_stretch_adds(direction, stretched, loss, told):
+    local = local_round((3,))
+    local.parameters[0].grad = direction * torch.tensor([3.0, 1, 9])
+    notes = slope_notes(local, [0, 1], [0.5, -0.5], stretched)
+    local.w[0] = 1
+    assert sent(local, notes | {"start_loss": loss}).note == told
+
+
+@pytest.mark.parametrize(("slope", "share"), [(1, 15 / 16), (None, 2 / 3), (-1, None)])
+def test_a_delta_tells_how_much_of_it_is_stretch(slope, share):
+    *_, delta = deltas([slope] * 5)
+    assert getattr(delta, "note", None) == pytest.approx(share, abs=1 / 64)
 
 
 @pytest.mark.parametrize("gradient", [0, float("inf"), float("nan")])
@@ -63,16 +90,22 @@ def test_an_unusable_gradient_gives_no_slope(gradient):
     assert not slope_notes(local, [1], [1])
 
 
-def gains(slopes, size=10_000, devices=1, magnitude=2**-16, settings=SETTINGS):
-    """The delta over the mean update, where one device names a new coordinate in each round."""
+def deltas(slopes, size=10_000, devices=1, magnitude=2**-16, settings=SETTINGS):
+    """One device names a new coordinate in each round."""
     local = local_round((size,))
     aggregator = FLARE.aggregator(local.layout, settings)
     for k, slope in enumerate(slopes, start=1):
         entry = np.array([k]), np.float32([magnitude])
-        update = WeightedUpdate(Entries(*entry) if slope is None else Sloped(*entry, slope))
+        update = WeightedUpdate(Entries(*entry) if slope is None else Noted(*entry, slope))
         others = [WeightedUpdate(codec.decode(b"", size))] * (devices - 1)
         delta = aggregator.aggregate([update, *others], ServerRound(k, local.g, devices))
-        yield np.abs(codec.decode(delta, size).values).max() / magnitude * devices
+        yield codec.decode(delta, size)
+
+
+def gains(slopes, devices=1, magnitude=2**-16, **options):
+    """The delta over the mean update."""
+    for delta in deltas(slopes, devices=devices, magnitude=magnitude, **options):
+        yield np.abs(delta.values).max() / magnitude * devices
 
 
 @pytest.mark.parametrize(
@@ -124,10 +157,34 @@ def test_with_room_for_every_weight_it_is_fedavg(rig):
     assert (moved("flare") - dense).norm() < 0.02 * dense.norm()
 
 
+def test_a_loss_that_hovers_around_zero_does_not_hold_the_steps_back(rig):
+    def surrogate(model, batch):  # As a policy gradient's, whose value says nothing.
+        loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+        return loss - loss.detach() + 1e-8 * batch[0][0, 0]
+
+    def moved(algorithm):
+        with Rig(rig.folder / algorithm, task=replace(rig.task, loss=surrogate)) as own:
+            run = own.serve(algorithm=algorithm, rounds=20, lr=0.02, uplink="100kB").until().run
+            return (run.model.replica.values - first).norm().item()
+
+    first = Weights(rig.task.seeded_model(Site(), 0)).flat
+    assert moved("flare") == pytest.approx(moved("fedavg"), rel=0.05)
+
+
 @pytest.mark.parametrize(
-    ("losses", "norm"), [([], 9), ([0], 9), ([60], 3), ([-60, 1], 3), ([1e4], 9)]
+    ("losses", "norm"),
+    [
+        ([], 9),
+        ([0], 9),
+        ([1e4], 9),
+        ([60], 3),
+        ([60, 1], 3),
+        ([1, -1, 1], 9),
+        ([1, 1e4, 60], 3),
+        ([9], 1),
+    ],
 )
-def test_a_long_step_may_remove_only_a_share_of_the_highest_loss_seen(losses, norm):
+def test_a_long_step_may_remove_only_a_share_of_the_loss_or_of_the_first(losses, norm):
     local = local_round((1,))
     for loss in losses or [None]:  # Each in a round of its own.
         guide, local.parameters[0].grad = StepLimit(P, local), torch.tensor([9.0])
@@ -138,14 +195,14 @@ def test_a_long_step_may_remove_only_a_share_of_the_highest_loss_seen(losses, no
     assert local.parameters[0].grad.item() == pytest.approx(norm)
 
 
-@pytest.mark.parametrize(("optimiser", "fall"), [(torch.optim.SGD, 0.15), (torch.optim.Adam, 2e4)])
+@pytest.mark.parametrize(("optimiser", "fall"), [(torch.optim.SGD, 600), (torch.optim.Adam, 2e4)])
 def test_a_large_gradient_is_limited_from_a_sample_unless_adam_steps_it(optimiser, fall):
     local = local_round((2000, 1000))
     [weight], guide = local.parameters, StepLimit(P, local)
     draw = torch.Generator().manual_seed(0)
     weight.grad = torch.randn(2000, 1000, generator=draw) * torch.linspace(0, 3**0.5, 2000)[:, None]
     guide.attach(optimiser([weight], lr=0.01), {weight: 0})
-    guide.see_loss(1)
+    guide.see_loss(4000)
     guide.before_step(0)
     assert 0.01 * weight.grad.square().sum() == pytest.approx(fall, rel=0.02)
 

@@ -72,13 +72,13 @@ def multiple(pattern, level):
 
 
 def reference_decode(payload, size):
-    """The indices (None when dense), the values' bit patterns and the slope."""
+    """The indices (None when dense), the values' bit patterns and the note."""
     if not payload:
         return [], [], None
     bits = Bits(payload)
     kind = bits.read(3)
     require(kind in (1, 2, 3, 4, 5, 6))
-    indices, count, slope = None, size, None
+    indices, count, note = None, size, None
     if kind != 1:
         width = 6
         while not bits.read(1):
@@ -89,7 +89,7 @@ def reference_decode(payload, size):
             magnitude = bits.read(15)
             require(magnitude >= (0x80 if kind >= 5 else 1))
             if kind in (4, 6):
-                slope = bits.read(7) / 64 - 1
+                note = bits.read(7) / 64 - 1
             patterns = [bits.read(1) << 31 | magnitude << 16 for _ in range(count)]
         if kind >= 5:
             patterns = [*map(multiple, patterns, read_levels(bits, count))]
@@ -99,12 +99,12 @@ def reference_decode(payload, size):
         patterns = [bits.read(32) for _ in range(count)]
     require(bits.position == 8 * len(payload))
     require(all(math.isfinite(struct.unpack("f", struct.pack("I", p))[0]) for p in patterns))
-    return indices, patterns, slope
+    return indices, patterns, note
 
 
 def plain(entries):
     indices = None if entries.indices is None else entries.indices.tolist()
-    return indices, entries.values.view("uint32").tolist(), getattr(entries, "slope", None)
+    return indices, entries.values.view("uint32").tolist(), getattr(entries, "note", None)
 
 
 def check_against_reference(payloads, size):
@@ -112,12 +112,12 @@ def check_against_reference(payloads, size):
     accepted = 0
     for payload, result in zip(payloads, decode_many(payloads, size), strict=True):
         try:
-            indices, patterns, slope = reference_decode(payload, size)
+            indices, patterns, note = reference_decode(payload, size)
         except Refused:
             assert isinstance(result, PayloadError), payload.hex()
             continue
         assert not isinstance(result, PayloadError), payload.hex()
-        assert plain(result) == (indices, patterns, slope), payload.hex()
+        assert plain(result) == (indices, patterns, note), payload.hex()
         if indices:
             assert indices == sorted(set(indices)) and indices[0] >= 0 and indices[-1] < size
         accepted += 1

@@ -208,7 +208,7 @@ def test_floats_must_be_in_order_and_match_the_model(indices, size):
 def valid_payloads(size):
     indices, values = scattered(size, min(size, 100))
     signs, _ = encode_within(indices, np.sign(values), size, 112)
-    levels, sent = encode_within(indices, values, size, 112, slope=0.5)
+    levels, sent = encode_within(indices, values, size, 112, note=0.5)
     dense = [encode_floats(Entries(None, values), size)] if size == len(values) else []
     return [signs, levels, encode_floats(sent, size), *dense]
 
@@ -261,9 +261,9 @@ def test_the_densest_payload_takes_memory_in_proportion_to_its_length(first):
 
 @seeded
 @given(candidates(), st.floats(-1, 1), st.integers(9, 100))
-def test_a_slope_travels_inside_the_budget(case, slope, budget):
+def test_a_note_travels_inside_the_budget(case, note, budget):
     size, indices, values = case
-    payload, sent = encode_within(indices, values, size, budget, slope=slope)
+    payload, sent = encode_within(indices, values, size, budget, note=note)
     assert 0 < len(payload) <= budget
     assert reference_decode(payload, size) == plain(decode(payload, size)) == plain(sent)
-    assert sent.slope == pytest.approx(slope, abs=1 / 64)
+    assert sent.note == pytest.approx(note, abs=1 / 64)

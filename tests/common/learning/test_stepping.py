@@ -12,7 +12,7 @@ from torchvision.models.detection.fcos import FCOSHead
 from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.flare.parameters import Parameters
-from flare_common.codec.payload import Sloped
+from flare_common.codec.payload import Noted
 from flare_common.errors import FlareError
 from rigs import tiny_task
 from rigs.deployment import same_weights
@@ -78,7 +78,7 @@ def test_no_slope_leaves_where_noise_may_follow_the_gradient(parts, sloped, tmp_
     with Rig(tmp_path, 1, task_with(**parts)) as rig:
         run = rig.serve().until(3).devices[0].run
     update = codec.decode(run.next_update(run.compressor).payload, run.layout.size)
-    assert isinstance(update, Sloped) == sloped
+    assert isinstance(update, Noted) == sloped
 
 
 @pytest.mark.filterwarnings("ignore:Full backward hook")

@@ -12,7 +12,7 @@ from flare_common import codec
 from flare_common.algorithms.base import Aggregator, ServerRound, WeightedUpdate
 from flare_common.algorithms.baselines import sum_sparse, total_weight
 from flare_common.algorithms.flare.parameters import Parameters
-from flare_common.codec.payload import Sloped
+from flare_common.codec.payload import Noted
 from flare_common.model.entries import Indices
 from flare_common.model.layout import Layout
 from flare_common.model.selection import GROUP, group_count, largest, members
@@ -52,7 +52,9 @@ class CappedDelta(Aggregator):
         self._add(sums.indices, sums.values / total * gain / scale)
 
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
-        delta, sent = codec.encode_within(indices, values * np.float32(scale), size, budget)
+        stretched_share = 1 - 1 / stretch if stretch > 1 else None
+        values *= np.float32(scale)
+        delta, sent = codec.encode_within(indices, values, size, budget, note=stretched_share)
         assert sent.indices is not None
         self._add(sent.indices, -sent.values / scale)
         return delta
@@ -62,7 +64,7 @@ class CappedDelta(Aggregator):
         p, stretch = self.p, float(self.stretch[0])
         if self.settings.protects_examples:  # Any gain would magnify the noise, which hides slopes.
             return 1 / p.lone_gain
-        slopes = [(u.entries.slope, u.weight) for u in updates if isinstance(u.entries, Sloped)]
+        slopes = [(u.entries.note, u.weight) for u in updates if isinstance(u.entries, Noted)]
         if slopes:
             slope = fmean(*zip(*slopes, strict=True))
             # The stretch that is best for one round is too short for a run.

@@ -12,9 +12,12 @@ from torch.optim import Optimizer
 
 from flare_common.algorithms.base import Guide, LocalRound, Notes, stored_values
 from flare_common.algorithms.flare.parameters import Parameters
+from flare_common.codec.payload import Noted
 from flare_common.model.torch_internals import SECOND_MOMENTS, PlainSGD, adam_state
 
 RUNS, RUN = 4093, 128
+FIRST_LOSS = "peak_loss"
+"""Its name in a device's saved state."""
 
 
 class FlareGuide(Guide):
@@ -54,23 +57,24 @@ class Pull(FlareGuide):
 
 
 class StepLimit(FlareGuide):
-    """Shortens SGD's gradient until `rate · ‖∇‖²` is at most a share of the highest loss seen.
+    """Shortens SGD's gradient until `rate · ‖∇‖²` is at most a share of the loss.
 
-    That is the fall in loss that the step sets out to make, so the limit has no unit. An adaptive
-    optimiser bounds its own steps.
+    That is the fall in loss that the step sets out to make, so the limit has no unit. Nor does a
+    step go past where its slope would take the loss to zero (Polyak's step), which holds any rate.
+    The loss counts as no less than the device's first. An adaptive optimiser bounds its own steps.
     """
 
-    allowed = 0.0
+    loss = 0.0
 
     def attach(self, optimizer: Optimizer, tensors: Mapping[Tensor, int]) -> None:
         if isinstance(optimizer, torch.optim.SGD | PlainSGD):
             super().attach(optimizer, tensors)
 
     def see_loss(self, loss: float) -> None:
-        memory = self.local.memory
-        peak = max(abs(loss), float(memory.get("peak_loss", 0)))
-        memory["peak_loss"] = torch.tensor([peak], dtype=torch.float64)
-        self.allowed = self.p.steepest_fall * peak
+        first = self.local.memory.setdefault(FIRST_LOSS, torch.tensor([loss], dtype=torch.float64))
+        if loss < 0:  # Then zero is not its floor, and its size says nothing of a step.
+            first.fill_(math.inf)
+        self.loss = max(loss, float(first))
 
     def before_step(self, step: int) -> None:
         stepped = [
@@ -80,13 +84,13 @@ class StepLimit(FlareGuide):
             for parameter in group["params"]
             if parameter in tensors and parameter.grad is not None
         ]
-        if not (stepped and self.allowed):
+        if not (stepped and self.loss):
             return
         fall = float(sum(rate * _squared_norm(gradient) for gradient, rate in stepped))
         # If it is not finite, the weights are about to show it.
-        if self.allowed < fall < math.inf:
+        if (allowed := self.p.steepest_fall * self.loss) < fall < math.inf:
             for gradient, _ in stepped:
-                gradient.mul_(math.sqrt(self.allowed / fall))
+                gradient.mul_(min(math.sqrt(allowed / fall), self.loss / fall))
 
 
 def _squared_norm(gradient: Tensor) -> Tensor:
@@ -156,26 +160,30 @@ class Slope(FlareGuide):
     """Measures whether the last delta fell short or went too far, for the server's stretch.
 
     Over the coordinates that it moved, this is the gradient's sum against the move over the sum of
-    the gradient's magnitudes.
+    the gradient's magnitudes. That is blind to how far it moved, so this also notes the rise in
+    loss, to first order, from the share of the delta that was stretch.
     """
 
     tells_of_gradients = True
-    fall = total = 0.0
+    fall = total = rise = 0.0
 
     def before_step(self, step: int) -> None:
         local, moved = self.local, self.local.last_delta
         if step or not moved or moved.indices is None:
             return
-        cuts, parts = np.searchsorted(moved.indices, local.layout.ends).tolist(), []
-        where, signs = torch.from_numpy(moved.indices), torch.from_numpy(np.sign(moved.values))
+        cuts = np.searchsorted(moved.indices, local.layout.ends).tolist()
+        where, moves = torch.from_numpy(moved.indices), torch.from_numpy(moved.values).double()
+        gradients = torch.zeros_like(moves)
         for at, (start, stop) in enumerate(pairwise([0, *cuts])):
             if start < stop and (gradient := local.parameters[at].grad) is not None:
                 inside = (where[start:stop] - local.layout.spans[at].start).to(gradient.device)
-                parts.append(gradient.to_dense().take(inside).cpu() * signs[start:stop])
-        if parts:
-            along = torch.cat(parts).double()
-            self.fall -= float(along.sum())
-            self.total += float(along.abs().sum())
+                gradients[start:stop] = gradient.to_dense().take(inside).cpu()
+        self.fall -= float(gradients @ moves.sign())
+        self.total += float(gradients.abs().sum())
+        if isinstance(moved, Noted):
+            self.rise += float(gradients @ moves) * moved.note
 
     def finish(self) -> Notes:
-        return {"slope": self.fall / self.total} if 0 < self.total < math.inf else {}
+        if not 0 < self.total < math.inf:
+            return {}
+        return {"slope": self.fall / self.total, "rise": self.rise}

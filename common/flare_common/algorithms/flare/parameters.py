@@ -8,9 +8,9 @@ class Parameters:
     """One set serves every model, and none has a unit. k is the round."""
 
     pull: float = 0.4  # The share of the residual that the first step adds to the weights.
-    device_decay: float = 0.99  # The share of a device's residual that outlasts a round.
+    device_decay: float = 0.998  # The share of a device's residual that outlasts a round.
     server_decay: float = 0.98  # The same, of the server's, whose checkpoints are scaled by it.
-    steepest_fall: float = 0.15  # The share of the peak loss that a step may set out to remove.
+    steepest_fall: float = 0.15  # The share of the loss that a step may set out to remove.
     quiet: float = 0.3  # In an update, a quiet group of weights counts at most 1 over this.
     norm_limit: float = 5.0  # As `Algorithm.norm_limit`.
     lone_gain: float = 5.0  # The most that the mean is raised where few devices name an entry.

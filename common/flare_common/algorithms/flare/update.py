@@ -54,9 +54,16 @@ class WithinBudget(ErrorCorrection):
         count = codec.capacity(size, self.limit)
         best, _ = selection.largest(merits, maxima, count, weights)
         a = local.a[torch.from_numpy(best).to(local.a.device)].cpu().numpy()
-        payload, sent = codec.encode_within(best, a, size, self.limit, slope=notes.get("slope"))
+        payload, sent = codec.encode_within(best, a, size, self.limit, note=verdict(notes))
         add(local.a, sent, -1)
         return payload
+
+
+def verdict(notes: Notes) -> float | None:
+    """The slope, less the share of the loss that the last delta's stretch has added."""
+    if (rise := notes.get("rise", 0)) > 0 and (loss := notes["start_loss"]) > 0:
+        return float(max(-1, notes["slope"] - rise / loss))
+    return notes.get("slope")
 
 
 def spread(sums: Values, layout: Layout, quiet: float) -> Values:
