@@ -31,6 +31,7 @@ from flare_server.storage.metrics_file import MetricsFile
 
 JOBS = design_jobs.JOBS | check_jobs.JOBS | later_jobs.JOBS
 EVALUATIONS = 20
+NEEDS_SGD = {"step-limit": True, "spreading": True, "warm-adam": False, "ranking": False}
 BAD = 1.5
 """An evaluation is bad at this many times FedAvg's median error in the second half of its runs."""
 
@@ -106,13 +107,18 @@ def scales(bench, names):
 
 
 def parts(bench, names):
-    """Each job's error over that of the whole algorithm."""
+    """Each job's error over that of the whole algorithm, where its optimiser uses the part."""
     for part in bench.parts:
         ratios = {
-            name: bench.last(name, algorithm=without(part)) / bench.last(name) for name in names
+            name: bench.last(name, algorithm=without(part)) / bench.last(name)
+            for name in names
+            if NEEDS_SGD.get(part) in (None, JOBS[name].uses_sgd)
         }
+        if not ratios:
+            continue
         yield {
             "without": part,
+            "jobs": len(ratios),
             "geometric mean": f"{np.exp(np.log([*ratios.values()]).mean()):.3f}",
         } | {
             label: f"{ratios[name]:.2f} ({name})"

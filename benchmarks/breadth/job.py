@@ -73,6 +73,11 @@ class Job:
     presence: float = 1.0
     settings: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def uses_sgd(self):
+        weights = [torch.zeros(1) for _ in range(8)]
+        return isinstance(self.optimizer(weights), torch.optim.SGD)
+
     def task(self, folder) -> Task:
         x, y = self.data(folder)
         held = len(y) // 5

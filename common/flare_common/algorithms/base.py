@@ -39,7 +39,7 @@ class LocalRound:
     memory: dict[str, Tensor] = field(default_factory=dict)
     """Flat tensors that the device keeps from round to round, and saves with its residual."""
     last_delta: Entries | None = None
-    """The delta that led to `g`, if sparse and known. A long one is a sample, scaled up to match."""
+    """The delta that led to `g`, if sparse and known. Of a long one, a sample scaled to match."""
 
     def flat_gradient(self, tensor: int) -> Tensor:
         """A view of one tensor's gradient, to add a regulariser's to."""
