@@ -10,9 +10,11 @@ from safetensors.torch import load_file
 
 from flare_client.assembly import owners_objection, share_of_threads
 from flare_client.rounds import residual
+from flare_client.rounds.run_state import DELTA_SAMPLE
 from flare_client.training.data import LATEST_RELOAD, SOONEST_RELOAD, FreshData
 from flare_client.training.learner import SittingOut
 from flare_common import codec
+from flare_common.codec.payload import Noted
 from flare_common.errors import TransientError
 from flare_common.model.entries import Entries
 from flare_common.protocol.wire import round_pb2 as wire
@@ -32,6 +34,26 @@ def test_a_repeated_round_is_answered_with_the_same_bytes_even_after_a_restart(r
     rig.boot(0, replace(rig.task, train_data=None))
     rig.serve().until(4)
     assert payloads[3] == payloads[4] != payloads[2]
+
+
+@pytest.mark.parametrize(("budget", "sampled"), [(200, False), (10_000, True)])
+def test_a_restarted_device_makes_the_same_update_of_the_last_delta(budget, sampled, rig):
+    rig.serve(task={"width": 4096}, uplink="20B", steps=1, eval_every=100).until(1)
+    device, size = rig.devices[0], rig.run.layout.size
+    draw, count = np.random.default_rng(0), 3 * DELTA_SAMPLE
+    candidates = draw.permutation(size)[:count], np.float32(draw.choice([-0.01, 0.01], count))
+    payload, delta = codec.encode_within(*candidates, size, budget, note=0.75)
+    device.run.follow(wire.Request(round=device.run.replica.round + 1, deltas=[payload]), None)
+    device.save()
+    restarted = rig.boot(0)
+    restarted.answer(wire.Request(brief=rig.run.brief).SerializeToString())
+
+    for sample in (device.run.last_delta, restarted.run.last_delta):
+        assert sample.note == 0.75 and len(sample) <= DELTA_SAMPLE
+        assert (len(sample) < len(delta)) == sampled
+        assert abs(sample.values).sum() == pytest.approx(abs(delta.values).sum(), rel=1e-3)
+    before, after = (each.run.next_update(each.run.compressor) for each in (device, restarted))
+    assert before == after and isinstance(codec.decode(after.payload, size), Noted)
 
 
 @pytest.mark.parametrize("shared", [False, True])
