@@ -44,10 +44,17 @@ def seed_everything(*key: int) -> None:
 @contextmanager
 def seeded(*key: int) -> Iterator[None]:
     """Seed for the code inside alone: the host program's generators go on as they were."""
+    with rewound():
+        seed_everything(*key)
+        yield
+
+
+@contextmanager
+def rewound() -> Iterator[None]:
+    """Whatever the code inside draws will be drawn again after it."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
-        seed_everything(*key)
         yield
     finally:
         random.setstate(python)

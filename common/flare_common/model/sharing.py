@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import nn
 
+from flare_common.learning.randomness import rewound
 from flare_common.site import Site
 
 
@@ -21,9 +22,12 @@ class Unshared:
         self._shares: bool | None = None
 
     def __call__(self, site: Site) -> nn.Module:
+        if self._shares is None:
+            with rewound():  # The second call may draw a layer of the same model anew.
+                trial = self._make(site)
         model = self._make(site)
         if self._shares is None and isinstance(model, nn.Module):
-            self._shares = share_parts(model, self._make(site))
+            self._shares = share_parts(model, trial)
         return deepcopy(model) if self._shares else model
 
 

@@ -6,7 +6,7 @@ from flwr.app import ArrayRecord
 from torch import nn
 
 from flare_common import Site, Task
-from flare_common.model.sharing import may_keep_parts, share_parts
+from flare_common.model.sharing import Unshared, may_keep_parts, share_parts
 from flare_common.task import installed_task
 from flare_server.flower.app_task import starting_from
 from rigs import tiny_task
@@ -50,6 +50,20 @@ def test_each_call_gives_a_model_of_its_own_though_the_task_keeps_one(way):
     built, kept = Task(WAYS[way], tiny_task.train_data).seeded_model(Site(), 0), WAYS[way](Site())
     assert not share_parts(built, kept)
     assert next(built.parameters()).equal(next(kept.parameters()))
+
+
+def test_a_kept_model_with_a_new_head_follows_from_the_seed_from_the_first_call_on():
+    kept = nn.Sequential(NET, nn.Identity())
+
+    def make(site):
+        kept[1] = nn.Linear(2, 3)
+        return kept
+
+    real = Task(make, tiny_task.train_data).seeded_model(Site(), 0)
+    simulated = Task(Unshared(make), tiny_task.train_data)
+    for _ in range(2):
+        built = simulated.seeded_model(Site(), 0)
+        assert built[1].weight.equal(real[1].weight) and not share_parts(built, kept)
 
 
 @pytest.mark.parametrize("name", ["mnist-cnn", "mnist-fc", "cifar-vgg11", "shakespeare-gru"])
