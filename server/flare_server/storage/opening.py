@@ -31,7 +31,7 @@ from flare_server.storage.first_model import bytes_to_download, first_weights, p
 from flare_server.storage.journal import Journal, journal_path
 from flare_server.storage.kept_models import KeptModels
 from flare_server.storage.metrics_file import MetricsFile
-from flare_server.storage.privacy import fit_for_privacy
+from flare_server.storage.privacy import check_limit, fit_for_privacy
 from flare_server.storage.ranking import criteria_of
 from flare_server.storage.roster import Roster
 from flare_server.storage.run import Run
@@ -65,6 +65,7 @@ def open_run(
         lines = MetricsFile(folder).path
         if done:  # Refused before any time goes into the model.
             settings = _fitting_the_past(facts, done, task, settings)
+            check_limit(settings, facts, journal.last_record())
         elif not facts.run and ((lines.is_file() and lines.stat().st_size) or any(kept.rounds())):
             raise FlareError(
                 f"{folder} holds results but not their journal. Give the run a new folder."

@@ -54,6 +54,16 @@ def fit_for_privacy(
     return settings.model_copy(update={"rounds": rounds})
 
 
+def check_limit(settings: Settings, facts: Facts, record: Record) -> None:
+    """Devices label their exports with `epsilon`, so it must not fall below what is spent."""
+    spent = record.get("epsilon", 0)
+    if settings.epsilon and settings.epsilon < min(spent, facts.settings["epsilon"]):
+        raise FlareError(
+            f"epsilon cannot be {settings.epsilon:g}: this run has spent {spent:g}. "
+            "Give at least that, or a new folder."
+        )
+
+
 def terms_for(device: DeviceRecord, settings: Settings, round: int, fleet: int) -> wire.Privacy:
     """For the round after `round`."""
     assert settings.rounds is not None

@@ -77,6 +77,16 @@ def test_a_devices_export_names_the_limit_that_covers_it(unit, personal, covered
     assert told == ({"limit": 8, "delta": 1e-5, "unit": unit} if covered else None)
 
 
+@pytest.mark.parametrize("unit", ["example", "device"])
+def test_the_limit_that_devices_are_told_cannot_fall_below_what_is_spent(unit, tmp_path):
+    terms = QUICK | {"rounds": 1, "privacy_unit": unit}
+    with Rig(tmp_path, 1, TINY) as rig:
+        spent = rig.serve(**terms).until().run.record["epsilon"]
+        with pytest.raises(FlareError, match=f"epsilon cannot be 1: this run has spent {spent}"):
+            rig.serve(**terms | {"epsilon": 1})
+        assert rig.serve(**terms | {"epsilon": spent}).run.settings.epsilon == spent < 8
+
+
 def test_with_only_validation_data_a_run_ends_with_nothing_scored(tmp_path):
     task = replace(TINY, test_data=None, validation_data=tiny_task.train_data)
     result = flare_lab.simulate(task, 1, run=tmp_path, progress=False, **QUICK)
@@ -155,14 +165,14 @@ def test_the_ledger_is_on_disk_before_a_reply_and_a_repeated_request_is_replayed
 
 def test_a_lost_ledger_comes_back_from_the_server_and_a_damaged_one_stops_the_device(rig, secrets):
     ledger = rig.folder / "device-0" / LEDGER
-    rig.serve(**QUICK).until()
+    spent = rig.serve(**QUICK).until().run.record["epsilon"]
     before = json.loads(ledger.read_text())
     ledger.write_text(ledger.read_text()[:-5])
     assert "is damaged" in rig.boot(0).answer(briefing(rig)).fatal
     for path in ledger.parent.glob("*.*"):
         path.unlink()
     rig.boot(0)
-    assert "Raise --epsilon" in excuse_of(rig, rounds=5, epsilon=7)
+    assert "Raise --epsilon" in excuse_of(rig, rounds=5, epsilon=spent)
     assert json.loads(ledger.read_text()) == before
     assert rig.serve(**QUICK | {"rounds": 5, "epsilon": 10}).until().records()[-1]["epsilon"] > 8
 
