@@ -94,7 +94,7 @@ class AppLearner(Learner):
         if any(buffer.isnan().any() for buffer in buffers.values()):
             raise DivergedError("a buffer holds NaN")
         self._buffers = buffers
-        return Trained(loss, examples, metrics, guiding.noised(after))
+        return Trained(loss, examples, metrics, guiding.noised(after), private=guiding.private)
 
     def calibrate(self, round: int, settings: TrainingSettings) -> dict[str, Tensor]:
         if self._buffers is None:  # It has joined since the last round, or lost its folder.

@@ -44,6 +44,8 @@ class Guiding:
         """The places in the layout of the tensors that `pull` has found in the app's model."""
         self.shadowed: set[str] = set()
         """The names that it has found to be tied to a later one."""
+        self.private = False
+        """An optimiser was Opacus's."""
         self._left: dict[str, Tensor] = {}
         self._may_add_noise = False
         self._weights = weights
@@ -54,6 +56,7 @@ class Guiding:
     def attach(self, model: nn.Module, optimizer: Optimizer) -> None:
         if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
             raise FlareError("Call it as pull(model, optimizer).")
+        self.private |= optimizer is not innermost(optimizer)
         if (optimizer := innermost(optimizer)) in self._attached:
             return
         self._may_add_noise |= may_add_noise(optimizer)

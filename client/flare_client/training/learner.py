@@ -31,11 +31,13 @@ class Trained(NamedTuple):
     """Privacy noise may have been added after the guides saw the gradients."""
     clues: tuple[int, int] = (0, 0)
     """The wire's `start_loss` and `data_scale`."""
+    private: bool = False
+    """The guides saw gradients with privacy noise, which the loss must not get round."""
 
     @property
     def start_loss(self) -> float:
-        """The first step's, or the mean where that is not told."""
-        return read_start_loss(self.clues[0], self.loss)
+        """The first step's, or the mean where that is not told. 0 if it must not be used."""
+        return 0.0 if self.private else read_start_loss(self.clues[0], self.loss)
 
 
 class Learner(Protocol):

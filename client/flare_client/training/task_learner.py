@@ -112,7 +112,7 @@ class TaskLearner(Learner):
             loss = sum(losses) / len(losses)
             told = clues.write_start_loss(losses[0], loss), clues.write_data_scale(magnitude(batch))
             private = stepper.noised or any(o is not innermost(o) for o in optimizers)
-            return Trained(loss, examples, {}, stepper.noised, (0, 0) if private else told)
+            return Trained(loss, examples, {}, stepper.noised, (0, 0) if private else told, private)
 
     @contextmanager
     def stepping(

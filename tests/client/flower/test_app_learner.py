@@ -6,6 +6,8 @@ import torch
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
 from torch import nn
 
 from flare_client import flare_mod, pull
@@ -18,7 +20,7 @@ from rigs.memory_grid import MemoryGrid
 from rigs.tiny_task import FEATURES, points
 
 
-def run(folder, model, loss, mods=(), **settings):
+def run(folder, model, loss, mods=(), wrap=lambda optimizer: optimizer, **settings):
     """Returns the final arrays, and the updates that led to them."""
     app, updates = ClientApp(mods=[flare_mod, *mods]), []
 
@@ -26,10 +28,10 @@ def run(folder, model, loss, mods=(), **settings):
     def train(message, context):
         own = model()
         own.load_state_dict(message.content["arrays"].to_torch_state_dict())
-        pull(own, optimizer := torch.optim.Adam(own.parameters(), 0.01))
-        loss(own).backward()
+        pull(own, optimizer := wrap(torch.optim.Adam(own.parameters(), 0.01)))
+        (value := loss(own)).backward()
         optimizer.step()
-        metrics = MetricRecord({"num-examples": 1})
+        metrics = MetricRecord({"num-examples": 1, "loss": value.item()})
         return Message(
             RecordDict({"a": ArrayRecord(own.state_dict()), "m": metrics}), reply_to=message
         )
@@ -70,6 +72,24 @@ def loss_on(seed):
 def test_nothing_of_the_gradients_gets_round_a_privacy_mod(tmp_path):
     first, second = (run(tmp_path / str(s), linear, loss_on(s), [only_noise])[1] for s in (1, 2))
     assert len(first) == 4 and first == second
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_under_opacus_the_loss_does_not_shape_an_update(tmp_path):
+    def model():
+        return GradSampleModule(nn.Linear(FEATURES, 600))
+
+    def only_its_noise(optimizer):
+        terms = {"noise_multiplier": 1e30, "max_grad_norm": 1e-30, "expected_batch_size": 20}
+        return DPOptimizer(optimizer, **terms)
+
+    def updates(scale):
+        def loss(own):
+            return scale * loss_on(1)(own)
+
+        return run(tmp_path / str(scale), model, loss, wrap=only_its_noise, uplink="20B")[1]
+
+    assert len(first := updates(1)) == 4 and first == updates(1e-3)
 
 
 @pytest.mark.parametrize("mods", [[], [LocalDpMod(1, 0.01, 1, 1e-5)]])

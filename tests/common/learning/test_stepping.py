@@ -98,7 +98,9 @@ def test_under_opacus_an_update_knows_nothing_that_the_clipping_hid(tmp_path):
         sent = []
         with Rig(tmp_path / str(label), 1, task) as rig:
             rig.tamper = lambda node, reply: sent.append(reply.update) or reply
-            rig.serve(rounds=5).until()
+            # So sparse that the server stretches its deltas, which a slope then weighs.
+            rig.serve(rounds=5, uplink="20B", task={"width": 512}).until()
+            assert isinstance(codec.decode(rig.run.model.delta, rig.run.layout.size), Noted)
         for update in sent:
             update.ClearField("loss")  # The manual says that this has no noise.
         return [update for update in sent if update.payload]
