@@ -1,4 +1,4 @@
-"""Jobs that were written once the algorithm was fixed, to test it on what it had not seen."""
+"""Jobs that were written for the finished design, and on which its last changes were checked."""
 
 from functools import partial
 

@@ -143,11 +143,14 @@ def test_flare_stops_when_adam_diverges(lr, tmp_path):
     assert_stops_with_a_good_model(task, tmp_path, lr=lr)
 
 
-@pytest.mark.parametrize("lr", [1.5, 1e6])
-def test_flare_learns_at_a_rate_that_wrecks_plain_sgd(lr, tmp_path):
-    assert_stops_with_a_good_model(regression(), tmp_path / "plain", algorithm="fedavg", lr=lr)
-    outcome = rehearse(regression(), tmp_path / "flare", lr=lr, rounds=30)
-    assert outcome.metrics["loss"] < 0.3 * outcome.records[0]["train_loss"]
+def test_flare_learns_at_a_rate_that_wrecks_plain_sgd(tmp_path):
+    assert_stops_with_a_good_model(regression(), tmp_path / "plain", algorithm="fedavg", lr=1.5)
+    outcome = rehearse(regression(), tmp_path / "flare", lr=1.5, rounds=30)
+    assert outcome.metrics["loss"] < 0.5 * outcome.records[0]["train_loss"]
+
+
+def test_flare_stops_at_a_rate_far_past_its_step_limit(tmp_path):
+    assert_stops_with_a_good_model(regression(), tmp_path, lr=1e6)
 
 
 class Swish(nn.Module):

@@ -59,9 +59,8 @@ class Pull(FlareGuide):
 class StepLimit(FlareGuide):
     """Shortens SGD's gradient until `rate · ‖∇‖²` is at most a share of the loss.
 
-    That is the fall in loss that the step sets out to make, so the limit has no unit. Nor does a
-    step go past where its slope would take the loss to zero (Polyak's step), which holds any rate.
-    The loss counts as no less than the device's first. An adaptive optimiser bounds its own steps.
+    That is the fall in loss that the step sets out to make, so the limit has no unit. The loss
+    counts as no less than the device's first. An adaptive optimiser bounds its own steps.
     """
 
     loss = 0.0
@@ -90,7 +89,7 @@ class StepLimit(FlareGuide):
         # If it is not finite, the weights are about to show it.
         if (allowed := self.p.steepest_fall * self.loss) < fall < math.inf:
             for gradient, _ in stepped:
-                gradient.mul_(min(math.sqrt(allowed / fall), self.loss / fall))
+                gradient.mul_(math.sqrt(allowed / fall))
 
 
 def _squared_norm(gradient: Tensor) -> Tensor:

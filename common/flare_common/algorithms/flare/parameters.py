@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Parameters:
     """One set serves every model, and none has a unit. k is the round."""
 
-    pull: float = 0.4  # The share of the residual that the first step adds to the weights.
+    pull: float = 0.2  # The share of the residual that the first step adds to the weights.
     device_decay: float = 0.998  # The share of a device's residual that outlasts a round.
     server_decay: float = 0.98  # The same, of the server's, whose checkpoints are scaled by it.
     steepest_fall: float = 0.15  # The share of the loss that a step may set out to remove.
