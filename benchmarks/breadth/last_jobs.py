@@ -1,4 +1,4 @@
-"""Jobs that were written after the algorithm's last change, to test it on what it had not seen."""
+"""Jobs that had no say in the algorithm, to test it on what it has not seen."""
 
 from functools import partial
 

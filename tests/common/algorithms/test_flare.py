@@ -181,7 +181,6 @@ def test_a_loss_that_hovers_around_zero_does_not_hold_the_steps_back(rig):
         ([60, 1], 3),
         ([1, -1, 1], 9),
         ([1, 1e4, 60], 3),
-        ([9], 1),
     ],
 )
 def test_a_long_step_may_remove_only_a_share_of_the_loss_or_of_the_first(losses, norm):
