@@ -14,6 +14,7 @@ PARTS = {
     "spreading": {"quiet": 1e6},
     "decay": {"device_decay": 1, "server_decay": 1},
     "lone-gain": {"lone_gain": 1},
+    "damping": {"most_halvings": 0},
     "stretch": {"first_stretch": 1, "most_stretch": 1},
     "slope": guides.Slope,
 }

@@ -117,6 +117,18 @@ def test_the_gain_follows_the_slope_between_the_mean_and_a_bound(slope, devices,
     assert found == pytest.approx(last, rel=0.01)
 
 
+def test_the_gain_halves_where_a_move_turns_back_and_recovers_where_it_goes_on():
+    local, signs = local_round((10_000,)), [1, -1, 1, -1, 1, -1, -1, -1, -1, -1, -1]
+    aggregator, found = FLARE.aggregator(local.layout, SETTINGS), []
+    others = [WeightedUpdate(codec.decode(b"", 10_000))] * 4
+    for k, sign in enumerate(signs, start=1):
+        update = WeightedUpdate(Entries(np.array([7]), np.float32([5 * sign])))
+        delta = aggregator.aggregate([update, *others], ServerRound(k, local.g, 5))
+        found.append(codec.decode(delta, 10_000).values[0] * sign)
+    expected = [15, 15, 15 / 2, 15 / 4, 15 / 8, 1, 1, 15 / 8, 15 / 4, 15 / 2, 15]
+    assert found == pytest.approx(expected, rel=0.02)
+
+
 def test_one_steep_slope_does_not_send_the_stretch_far():
     assert [*gains([None, 1])] == pytest.approx([3, 15], rel=0.05)
 

@@ -13,7 +13,7 @@ from flare_common.algorithms.base import Aggregator, ServerRound, WeightedUpdate
 from flare_common.algorithms.baselines import sum_sparse, total_weight
 from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.codec.payload import Noted
-from flare_common.model.entries import Indices
+from flare_common.model.entries import Indices, Values
 from flare_common.model.layout import Layout
 from flare_common.model.selection import GROUP, group_count, largest, members
 from flare_common.settings import TrainingSettings
@@ -28,7 +28,8 @@ class CappedDelta(Aggregator):
 
     Few coordinates move in a round, so those that do may go further than the mean takes them: by
     `min(5, n/c)` where c of n devices name one, times a stretch that the devices' slopes must earn.
-    That gain is never below 1, and is 1 once updates hold every weight, which is FedAvg.
+    That gain is damped where a coordinate swings back and forth. It is never below 1, and is 1 once
+    updates hold every weight, which is FedAvg.
     """
 
     def __init__(self, p: Parameters, layout: Layout, settings: TrainingSettings) -> None:
@@ -38,7 +39,11 @@ class CappedDelta(Aggregator):
         """Held over the stretch and the decay, so that a change in either touches one number."""
         self.maxima = np.zeros(group_count(layout.size), dtype=np.float32)
         self.stretch = np.array([p.first_stretch])
-        self.state = {"residual": self.residual, "maxima": self.maxima, "stretch": self.stretch}
+        self.swings = np.zeros(layout.size, dtype=np.int8)
+        """The sign of each coordinate's last move, times one more than its halvings."""
+        self.state = {
+            name: getattr(self, name) for name in ("residual", "maxima", "stretch", "swings")
+        }
 
     def aggregate(self, updates: Sequence[WeightedUpdate], server: ServerRound) -> bytes:
         size, budget = self.layout.size, self.settings.downlink
@@ -48,7 +53,7 @@ class CappedDelta(Aggregator):
         scale = stretch * self._decay(server.k)
         sums, total = sum_sparse(updates), total_weight(updates)
         lone = np.minimum(self.p.lone_gain, total / sums.senders)
-        gain = np.maximum(1, stretch * lone)
+        gain = np.maximum(1, stretch * lone * 0.5 ** self._halvings(sums.indices))
         self._add(sums.indices, sums.values / total * gain / scale)
 
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
@@ -57,6 +62,7 @@ class CappedDelta(Aggregator):
         delta, sent = codec.encode_within(indices, values, size, budget, note=stretched_share)
         assert sent.indices is not None
         self._add(sent.indices, -sent.values / scale)
+        self._note_swings(sent.indices, np.sign(sent.values))
         return delta
 
     def _earned_stretch(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
@@ -75,6 +81,15 @@ class CappedDelta(Aggregator):
         sparsity = self.layout.size / max(1, median(len(update.entries) for update in updates))
         most = min(p.most_stretch, max(1, sparsity * p.unstretched_share))
         return float(np.clip(stretch, 1 / p.lone_gain, most))
+
+    def _halvings(self, indices: Indices) -> NDArray[np.int8]:
+        return np.asarray(np.maximum(np.abs(self.swings[indices]) - 1, 0))
+
+    def _note_swings(self, indices: Indices, signs: Values) -> None:
+        """Halve the gain where a move turns back, and double it again where one goes on."""
+        agreement = np.sign(self.swings[indices]) * signs
+        halvings = np.clip(self._halvings(indices) - agreement, 0, self.p.most_halvings)
+        self.swings[indices] = signs * (halvings + 1)
 
     def _decay(self, round: int) -> float:
         if not (since := round % RESCALE_EVERY):

@@ -14,6 +14,7 @@ class Parameters:
     quiet: float = 0.3  # In an update, a quiet group of weights counts at most 1 over this.
     norm_limit: float = 5.0  # As `Algorithm.norm_limit`.
     lone_gain: float = 5.0  # The most that the mean is raised where few devices name an entry.
+    most_halvings: int = 4  # Of the gain, at a coordinate that swings back and forth.
     first_stretch: float = 3.0  # The stretch multiplies the gain at every coordinate.
     most_stretch: float = 16.0  # On a plateau the slope never turns, and more can saturate a model.
     unstretched_share: float = 0.01  # The stretch is at most 1 where updates hold this share.
