@@ -32,7 +32,7 @@ def test_image_folder(freeze, tmp_path):
     data = write_images(tmp_path / "data", ["ant", "bee", "cow"], train=30, test=20)
     lacking = shutil.copytree(data, tmp_path / "lacking", ignore=shutil.ignore_patterns("ant"))
     options = {"classes": ["ant", "bee", "cow"], "pixels": 32, "freeze": freeze}
-    scale = {"rounds": 8, "steps": 2, "batch_size": 16, "task": options}
+    scale = {"rounds": 24, "steps": 2, "batch_size": 16, "task": options}
     task, site, rounds = run("image-folder", tmp_path / "run", [data, lacking], data, **scale)
     model = resnet18(num_classes=3).eval()
     model.load_state_dict(load_file(tmp_path / "run/model.safetensors"))
