@@ -123,8 +123,8 @@ def parts(bench, names):
         } | {
             label: f"{ratios[name]:.2f} ({name})"
             for label, name in (
-                ("most", max(names, key=ratios.get)),
-                ("least", min(names, key=ratios.get)),
+                ("most", max(ratios, key=ratios.get)),
+                ("least", min(ratios, key=ratios.get)),
             )
         }
 
