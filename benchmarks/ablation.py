@@ -13,9 +13,11 @@ PARTS = {
     "ranking": guides.NoteSquares,
     "spreading": {"quiet": 1e6},
     "decay": {"device_decay": 1, "server_decay": 1},
+    "giving-way": {"overruled": 0},
     "lone-gain": {"lone_gain": 1},
     "damping": {"most_halvings": 0},
     "stretch": {"first_stretch": 1, "most_stretch": 1},
+    "turns": {"turn_cost": 0},
     "slope": guides.Slope,
 }
 

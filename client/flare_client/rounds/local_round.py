@@ -26,7 +26,7 @@ def local_round(
     candidates = compressor.accumulate(local, notes)
     # 3. Sparsification: send the top entries of a, and take them out of it.
     payload = compressor.sparsify(local, candidates, notes)
-    if compressor.resets_w(notes):
+    if candidates.w_is_g:
         learner.weights.holds(digest)
     # 4. Aggregation, g += the mean of the updates, is the server's: `algorithm.aggregator`.
     return Update(local.k, payload, trained.examples, trained.loss, trained.metrics, trained.clues)

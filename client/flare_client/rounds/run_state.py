@@ -52,7 +52,7 @@ class RunState:
         self.replica = self.first_replica(allocate(self.layout.size))
         kept = self.layout.size if self.compressor.keeps_residual else 0
         self.residual = Residual(allocate(kept).zero_())
-        self.remember_delta(b"", None)
+        self.forget_delta()
         self.whole = False
         """The replica matched the last digest it was given."""
         self.buffers: dict[str, Tensor] | None = None
@@ -96,7 +96,9 @@ class RunState:
             replica.apply(delta := decode(payload, self.layout.size))
             if delta.indices is not None:
                 self.learner.weights.follow(replica.values, delta.indices, before, replica.digest)
-            self.remember_delta(payload, delta)
+            self.compressor.see_delta(self.residual.values, delta)
+        if request.deltas:
+            self.remember_delta(request.deltas[-1], delta)
         for block in request.blocks:
             self.write_block(block.number, read_block(block, self.layout, self.grids), keep_block)
         if request.HasField("buffers"):
@@ -105,13 +107,16 @@ class RunState:
         if should_match and request.HasField("digest") and not self.whole:
             self._start_over("The replica differs from the server's model")
 
-    def remember_delta(self, payload: bytes, delta: Entries | None) -> None:
+    def remember_delta(self, payload: bytes, delta: Entries) -> None:
         """The algorithm gets a sample of the last delta, and a save holds its payload."""
-        self.last_delta = delta and _sample(delta)
+        self.last_delta = _sample(delta)
         self.last_payload = payload if self.last_delta else b""
 
+    def forget_delta(self) -> None:
+        self.last_delta, self.last_payload = None, b""
+
     def write_block(self, number: int, data: bytes, keep_block: KeepBlock) -> None:
-        self.remember_delta(b"", None)
+        self.forget_delta()
         self.replica.write_block(number, data)
         if self.layout.blocks[number].tensor.role is not Role.TRAINED:
             keep_block(int(self.replica.digests[number]), data)

@@ -85,7 +85,7 @@ class Store:
         except DamagedFileError as error:
             self._set_aside(error)
             run.replica = run.first_replica(run.replica.values)
-            run.remember_delta(b"", None)
+            run.forget_delta()
             run.residual.clear(0)
             self._reuse_blocks(run, None)
         return ticket

@@ -86,6 +86,8 @@ class Candidates(NamedTuple):
     values: Tensor
     maxima: Values
     weights: Values | None = None
+    w_is_g: bool = False
+    """Finding them has put `w` back to `g`, which spares the next round a copy."""
 
 
 class Compressor(ABC):
@@ -110,9 +112,8 @@ class Compressor(ABC):
     def sparsify(self, local: LocalRound, candidates: Candidates, notes: Notes) -> bytes:
         """Encode the update, and leave `local.a` as it should be if the update counts."""
 
-    def resets_w(self, notes: Notes) -> bool:
-        """Whether it leaves `w` equal to `g`, which spares the next round a copy."""
-        return False
+    def see_delta(self, a: Tensor, delta: Entries) -> None:  # noqa: B027
+        """The global weights have moved by this."""
 
     def take_back(self, a: Tensor, update: Entries) -> None:  # noqa: B027
         """The last update did not count after all."""

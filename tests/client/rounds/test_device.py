@@ -56,6 +56,15 @@ def test_a_restarted_device_makes_the_same_update_of_the_last_delta(budget, samp
     assert before == after and isinstance(codec.decode(after.payload, size), Noted)
 
 
+def test_a_device_that_was_away_gives_way_to_every_delta_that_it_missed(rig):
+    rig.serve().until(1)
+    run = rig.devices[0].run
+    run.residual.values.fill_(1)
+    against = codec.encode_floats(Entries(np.array([3]), np.float32([-1])), run.layout.size)
+    run.follow(wire.Request(round=run.replica.round + 2, deltas=[against] * 2), None)
+    assert run.residual.values[2:5].tolist() == pytest.approx([1, 0.6**2, 1])
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_round_starts_from_the_replica_and_copies_it_only_if_need_be(rig, monkeypatch, shared):
     runs = [device.run for device in rig.serve(eval_every=100).until(1).devices.values()]

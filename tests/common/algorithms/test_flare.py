@@ -10,6 +10,7 @@ from torch import nn
 from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound, ServerRound, WeightedUpdate
+from flare_common.algorithms.flare.delta import CappedDelta
 from flare_common.algorithms.flare.guides import NoteSquares, Slope, StepLimit
 from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.algorithms.flare.update import spread
@@ -119,7 +120,7 @@ def test_the_gain_follows_the_slope_between_the_mean_and_a_bound(slope, devices,
 
 def test_the_gain_halves_where_a_move_turns_back_and_recovers_where_it_goes_on():
     local, signs = local_round((10_000,)), [1, -1, 1, -1, 1, -1, -1, -1, -1, -1, -1]
-    aggregator, found = FLARE.aggregator(local.layout, SETTINGS), []
+    aggregator, found = CappedDelta(replace(P, turn_cost=0), local.layout, SETTINGS), []
     others = [WeightedUpdate(codec.decode(b"", 10_000))] * 4
     for k, sign in enumerate(signs, start=1):
         update = WeightedUpdate(Entries(np.array([7]), np.float32([5 * sign])))
@@ -127,6 +128,38 @@ def test_the_gain_halves_where_a_move_turns_back_and_recovers_where_it_goes_on()
         found.append(codec.decode(delta, 10_000).values[0] * sign)
     expected = [15, 15, 15 / 2, 15 / 4, 15 / 8, 1, 1, 15 / 8, 15 / 4, 15 / 2, 15]
     assert found == pytest.approx(expected, rel=0.02)
+
+
+def stretches(turning, note=()):
+    """Ten coordinates move in every round, and each round says how many of them turn back."""
+    local, signs = local_round((100_000,)), np.ones(10, np.float32)
+    aggregator = FLARE.aggregator(local.layout, TrainingSettings(uplink="1kB", downlink="1kB"))
+    for k, count in enumerate(turning, start=100):
+        signs[:count] *= -1
+        update = (Noted if note else Entries)(np.arange(10), signs.copy(), *note)
+        aggregator.aggregate([WeightedUpdate(update)], ServerRound(k, local.g, 1))
+        yield aggregator.stretch[0]
+
+
+@pytest.mark.parametrize("note", [(), (0.0,)])
+def test_a_model_that_swings_loses_its_stretch_though_no_slope_says_so(note):
+    *_, balanced = stretches([5] * 20, note)
+    *_, swinging = stretches([8] * 20, note)
+    assert balanced >= P.first_stretch and 1 <= swinging < 1.1
+
+
+def test_without_slopes_the_stretch_comes_back_no_further_than_it_began():
+    found = [*stretches([8] * 20 + [0] * 200)]
+    assert found[19] < 1.1 and found[-1] == P.first_stretch
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1, 1e30])
+@pytest.mark.parametrize(("note", "kept"), [((), 0.6), ((0.5,), 1)])
+def test_a_residual_gives_way_to_a_move_against_it_unless_that_was_stretched(unit, note, kept):
+    a = unit * torch.tensor([1.0, 1, -1, -1, 1])
+    delta = (Noted if note else Entries)(np.arange(4), unit * np.float32([9, -9, 9, -9]), *note)
+    FLARE.compressor(local_round((5,)).layout, SETTINGS).see_delta(a, delta)
+    assert (a / unit).tolist() == pytest.approx([1, kept, -kept, -1, 1])
 
 
 def test_one_steep_slope_does_not_send_the_stretch_far():

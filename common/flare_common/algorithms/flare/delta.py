@@ -57,12 +57,16 @@ class CappedDelta(Aggregator):
         self._add(sums.indices, sums.values / total * gain / scale)
 
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
-        stretched_share = 1 - 1 / stretch if stretch > 1 else None
+        stretched_share = max(0, 1 - 1 / stretch)
         values *= np.float32(scale)
-        delta, sent = codec.encode_within(indices, values, size, budget, note=stretched_share)
+        delta, sent = codec.encode_within(
+            indices, values, size, budget, note=stretched_share or None
+        )
         assert sent.indices is not None
         self._add(sent.indices, -sent.values / scale)
-        self._note_swings(sent.indices, np.sign(sent.values))
+        turned = self._note_swings(sent.indices, np.sign(sent.values))
+        # Where devices disagree, their slopes are too noisy to show that the fleet is swinging.
+        self.stretch *= self._response(-self.p.turn_cost * stretched_share * turned**2, server.k)
         return delta
 
     def _earned_stretch(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
@@ -71,25 +75,32 @@ class CappedDelta(Aggregator):
         if self.settings.protects_examples:  # Any gain would magnify the noise, which hides slopes.
             return 1 / p.lone_gain
         slopes = [(u.entries.note, u.weight) for u in updates if isinstance(u.entries, Noted)]
-        if slopes:
-            slope = fmean(*zip(*slopes, strict=True))
-            # The stretch that is best for one round is too short for a run.
-            over = p.fleet_overshoot / math.sqrt(len(updates)), p.entry_overshoot / math.sqrt(count)
-            response = max(p.least_response, p.first_response / math.sqrt(round))
-            # A steep slope does not say how far short the delta fell, so asinh tempers it.
-            stretch *= math.exp(math.asinh(response * (slope + min(over))))
+        slope = fmean(*zip(*slopes, strict=True)) if slopes else 0
+        # The stretch that is best for one round is too short for a run.
+        over = p.fleet_overshoot / math.sqrt(len(updates)), p.entry_overshoot / math.sqrt(count)
+        earned = p.most_stretch if slopes else max(stretch, p.first_stretch)
         sparsity = self.layout.size / max(1, median(len(update.entries) for update in updates))
-        most = min(p.most_stretch, max(1, sparsity * p.unstretched_share))
+        most = min(earned, max(1, sparsity * p.unstretched_share))
+        stretch *= self._response(slope + min(over), round)
         return float(np.clip(stretch, 1 / p.lone_gain, most))
+
+    def _response(self, slope: float, round: int) -> float:
+        """A steep slope does not say how far off the stretch is, so asinh tempers it."""
+        rate = max(self.p.least_response, self.p.first_response / math.sqrt(round))
+        return math.exp(math.asinh(rate * slope))
 
     def _halvings(self, indices: Indices) -> NDArray[np.int8]:
         return np.asarray(np.maximum(np.abs(self.swings[indices]) - 1, 0))
 
-    def _note_swings(self, indices: Indices, signs: Values) -> None:
-        """Halve the gain where a move turns back, and double it again where one goes on."""
+    def _note_swings(self, indices: Indices, signs: Values) -> float:
+        """Halve the gain where a move turns back, and double it again where one goes on.
+
+        Returns the share of the moves by which those that turn back outnumber those that go on.
+        """
         agreement = np.sign(self.swings[indices]) * signs
         halvings = np.clip(self._halvings(indices) - agreement, 0, self.p.most_halvings)
         self.swings[indices] = signs * (halvings + 1)
+        return max(0, -float(agreement.sum())) / max(1, len(indices))
 
     def _decay(self, round: int) -> float:
         if not (since := round % RESCALE_EVERY):

@@ -8,8 +8,9 @@ class Parameters:
     """One set serves every model, and none has a unit. k is the round."""
 
     pull: float = 0.2  # The share of the residual that the first step adds to the weights.
-    device_decay: float = 0.998  # The share of a device's residual that outlasts a round.
+    device_decay: float = 0.99  # The share of a device's residual that outlasts a round.
     server_decay: float = 0.98  # The same, of the server's, whose checkpoints are scaled by it.
+    overruled: float = 0.4  # The share of it that is dropped where the fleet moves the other way.
     steepest_fall: float = 0.15  # The share of the loss that a step may set out to remove.
     quiet: float = 0.3  # In an update, a quiet group of weights counts at most 1 over this.
     norm_limit: float = 5.0  # As `Algorithm.norm_limit`.
@@ -20,5 +21,6 @@ class Parameters:
     unstretched_share: float = 0.01  # The stretch is at most 1 where updates hold this share.
     first_response: float = 3.0  # The stretch's log moves by the slope times this over √k,
     least_response: float = 0.3  # or times this if that is more.
+    turn_cost: float = 6.0  # In slope, for the square of the share of a delta that turned back.
     fleet_overshoot: float = 0.2  # The slope is held this over √updates below zero, being noisy,
     entry_overshoot: float = 1.75  # or this over √candidates if less, since each adds noise.

@@ -4,13 +4,15 @@ from statistics import median
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from flare_common import codec
 from flare_common.algorithms.base import Candidates, LocalRound, Notes
 from flare_common.algorithms.baselines import ErrorCorrection, add
 from flare_common.algorithms.flare.parameters import Parameters
+from flare_common.codec.payload import Noted
 from flare_common.model import selection
-from flare_common.model.entries import Values
+from flare_common.model.entries import Entries, Values
 from flare_common.model.layout import Layout
 from flare_common.model.selection import GROUP, add_difference, chunks
 from flare_common.settings import TrainingSettings
@@ -44,19 +46,28 @@ class WithinBudget(ErrorCorrection):
         maxima = add_difference(
             local.a, self.kept(local, notes), local.w, local.g, sums, reset=True
         )
-        return Candidates(local.a, maxima, spread(sums.cpu().numpy(), self.layout, self.p.quiet))
-
-    def resets_w(self, notes: Notes) -> bool:
-        return not notes.get("squares")
+        weights = spread(sums.cpu().numpy(), self.layout, self.p.quiet)
+        return Candidates(local.a, maxima, weights, w_is_g=True)
 
     def sparsify(self, local: LocalRound, candidates: Candidates, notes: Notes) -> bytes:
-        size, (merits, maxima, weights) = self.layout.size, candidates
+        size, (merits, maxima, weights, _) = self.layout.size, candidates
         count = codec.capacity(size, self.limit)
         best, _ = selection.largest(merits, maxima, count, weights)
         a = local.a[torch.from_numpy(best).to(local.a.device)].cpu().numpy()
         payload, sent = codec.encode_within(best, a, size, self.limit, note=verdict(notes))
         add(local.a, sent, -1)
         return payload
+
+    def see_delta(self, a: Tensor, delta: Entries) -> None:
+        """Gives way where the fleet has moved against the residual.
+
+        That part is mostly this device's own bias, and sending it would only undo the move. A
+        stretched delta, which has a note, may well have gone too far, and overrules nobody.
+        """
+        if delta.indices is not None and not isinstance(delta, Noted):
+            held = a[torch.from_numpy(delta.indices).to(a.device)].cpu().numpy()
+            against = np.sign(held) * delta.values < 0
+            add(a, Entries(delta.indices[against], self.p.overruled * held[against]), -1)
 
 
 def verdict(notes: Notes) -> float | None:
@@ -83,7 +94,7 @@ def spread(sums: Values, layout: Layout, quiet: float) -> Values:
     return np.asarray(1 / np.sqrt(squares / np.repeat(usual, counts) + quiet**2), np.float32)
 
 
-def steepest(local: LocalRound, moments: dict[int, torch.Tensor]) -> Candidates:
+def steepest(local: LocalRound, moments: dict[int, Tensor]) -> Candidates:
     """Ranks by `|a|` times the root of the gradient's RMS.
 
     An adaptive optimiser moves a weight that hardly matters as far as one that does.
