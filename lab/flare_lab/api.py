@@ -22,7 +22,7 @@ from torch import nn
 from flare_common.console.config import combine
 from flare_common.console.progress import LogHandler, Meter
 from flare_common.errors import FlareError
-from flare_common.model.sharing import Unshared
+from flare_common.model.sharing import unshared
 from flare_common.settings import Settings
 from flare_common.task import Task, from_module, load_task
 from flare_lab import simulation
@@ -122,7 +122,7 @@ def _task_from(task: object) -> Task:
     if isinstance(task.model, nn.Module):
         raise FlareError("A task's model is a function that builds it: model=lambda site: net.")
     # Rebuilding or exporting the result must not change a network from an earlier cell either.
-    return replace(task, model=Unshared(task.model))
+    return replace(task, model=unshared(task.model))
 
 
 def _new_folder(name: str) -> Path:

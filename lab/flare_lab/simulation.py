@@ -24,7 +24,7 @@ from flare_client.training.task_learner import TaskLearner, open_task_learner
 from flare_common import codec
 from flare_common.errors import FlareError
 from flare_common.model.entries import Entries
-from flare_common.model.sharing import Unshared
+from flare_common.model.sharing import unshared
 from flare_common.model.weights import Weights
 from flare_common.protocol.wire import round_pb2 as wire
 from flare_common.settings import Settings, TrainingSettings
@@ -92,7 +92,7 @@ def simulate(
     `devices` is how many share `data`, or a data folder for each. In each round, the share
     `presence` of them takes part. Their state goes to disk past `memory` bytes.
     """
-    task = replace(task, model=Unshared(task.model))
+    task = replace(task, model=unshared(task.model))
     state = journal_path(folder).parent / "devices"
     sites = _sites(devices, data, state, settings)
     if settings.min_updates > len(sites):

@@ -31,6 +31,10 @@ class Unshared:
         return deepcopy(model) if self._shares else model
 
 
+def unshared(make: Callable[[Site], nn.Module]) -> Unshared:
+    return make if isinstance(make, Unshared) else Unshared(make)
+
+
 def share_parts(one: nn.Module, other: nn.Module) -> bool:
     return not {*one.modules(), *one.parameters()}.isdisjoint(
         {*other.modules(), *other.parameters()}
