@@ -22,14 +22,14 @@ import numpy as np
 import torch
 
 from benchmarks.ablation import PARTS, without
-from benchmarks.breadth import check_jobs, data, design_jobs, last_jobs, later_jobs
+from benchmarks.breadth import awkward_jobs, check_jobs, data, design_jobs, later_jobs, unseen_jobs
 from flare_common.errors import FlareError
 from flare_common.settings import Settings
 from flare_lab.paper.results import markdown
 from flare_lab.simulation import simulate
 from flare_server.storage.metrics_file import MetricsFile
 
-JOBS = design_jobs.JOBS | check_jobs.JOBS | later_jobs.JOBS | last_jobs.JOBS
+JOBS = design_jobs.JOBS | check_jobs.JOBS | later_jobs.JOBS | awkward_jobs.JOBS | unseen_jobs.JOBS
 EVALUATIONS = 20
 NEEDS_SGD = {"step-limit": True, "spreading": True, "warm-adam": False, "ranking": False}
 BAD = 1.5
@@ -79,7 +79,7 @@ def jobs(bench, names):
         dense, ours = bench.runs(name, algorithm="fedavg")[0], bench.runs(name)[0]
         late = [errors[:, EVALUATIONS // 2 :] for errors in (dense, ours)]
         yield {
-            "job": name + " (unseen)" * (name in last_jobs.JOBS),
+            "job": name + " (unseen)" * (name in unseen_jobs.JOBS),
             "fedavg": f"{dense[:, -1].mean():.4g}",
             "flare": f"{ours[:, -1].mean():.4g}",
             "ratio": f"{bench.ratio(name):.2f}",

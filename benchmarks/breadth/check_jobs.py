@@ -1,4 +1,4 @@
-"""Jobs that were run on a draft of the algorithm, though nothing was tuned to them."""
+"""Jobs on which drafts of the algorithm were checked."""
 
 from functools import partial
 

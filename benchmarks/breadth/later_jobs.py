@@ -1,4 +1,4 @@
-"""Jobs that were written for the finished design, and on which its last changes were checked."""
+"""More kinds of loss, layer and optimiser."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Jobs that had no say in the algorithm, to test it on what it has not seen."""
+"""Jobs with awkward data, losses or fleets."""
 
 from functools import partial
 
