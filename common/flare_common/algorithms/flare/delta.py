@@ -38,7 +38,7 @@ class CappedDelta(Aggregator):
         self.residual = np.zeros(layout.size, dtype=np.float32)
         """Held over the stretch and the decay, so that a change in either touches one number."""
         self.maxima = np.zeros(group_count(layout.size), dtype=np.float32)
-        self.stretch = np.array([p.first_stretch])
+        self.stretch = np.array([p.first_stretch], dtype=np.float64)
         self.swings = np.zeros(layout.size, dtype=np.int8)
         """The sign of each coordinate's last move, times one more than its halvings."""
         self.state = {
