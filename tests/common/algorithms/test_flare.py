@@ -78,9 +78,12 @@ def test_the_slope_pays_for_the_loss_that_the_stretch_adds(direction, stretched,
     assert sent(local, notes | {"start_loss": loss}).note == told
 
 
-@pytest.mark.parametrize(("slope", "share"), [(1, 15 / 16), (None, 2 / 3), (-1, None)])
-def test_a_delta_tells_how_much_of_it_is_stretch(slope, share):
-    *_, delta = deltas([slope] * 5)
+@pytest.mark.parametrize(
+    ("slope", "size", "share"),
+    [(1, 200, 1 / 2), (-1, 200, None), (None, 300, 2 / 3), (None, 10_000, 15 / 16)],
+)
+def test_a_delta_tells_how_much_of_it_is_stretch(slope, size, share):
+    *_, delta = deltas([slope] * 5, size)
     assert getattr(delta, "note", None) == pytest.approx(share, abs=1 / 64)
 
 
@@ -130,9 +133,9 @@ def test_the_gain_halves_where_a_move_turns_back_and_recovers_where_it_goes_on()
     assert found == pytest.approx(expected, rel=0.02)
 
 
-def stretches(turning, note=()):
+def stretches(turning, note=(), size=3000):
     """Ten coordinates move in every round, and each round says how many of them turn back."""
-    local, signs = local_round((100_000,)), np.ones(10, np.float32)
+    local, signs = local_round((size,)), np.ones(10, np.float32)
     aggregator = FLARE.aggregator(local.layout, TrainingSettings(uplink="1kB", downlink="1kB"))
     for k, count in enumerate(turning, start=100):
         signs[:count] *= -1
@@ -146,6 +149,11 @@ def test_a_model_that_swings_loses_its_stretch_though_no_slope_says_so(note):
     *_, balanced = stretches([5] * 20, note)
     *_, swinging = stretches([8] * 20, note)
     assert balanced >= P.first_stretch and 1 <= swinging < 1.1
+
+
+def test_where_very_few_coordinates_move_swings_take_the_stretch_below_one():
+    *_, swinging = stretches([8] * 20, size=6000)
+    assert swinging == pytest.approx(0.5, rel=0.05)
 
 
 def test_without_slopes_the_stretch_comes_back_no_further_than_it_began():

@@ -49,7 +49,9 @@ class CappedDelta(Aggregator):
         size, budget = self.layout.size, self.settings.downlink
         assert budget is not None
         count = codec.capacity(size, budget)
-        self.stretch[0] = stretch = self._earned_stretch(updates, server.k, count)
+        sparsity = size / max(1, median(len(update.entries) for update in updates))
+        most = min(self.p.most_stretch, max(1, sparsity * self.p.unstretched_share))
+        self.stretch[0] = stretch = self._earned_stretch(updates, server.k, count, most)
         scale = stretch * self._decay(server.k)
         sums, total = sum_sparse(updates), total_weight(updates)
         lone = np.minimum(self.p.lone_gain, total / sums.senders)
@@ -57,7 +59,8 @@ class CappedDelta(Aggregator):
         self._add(sums.indices, sums.values / total * gain / scale)
 
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
-        stretched_share = max(0, 1 - 1 / stretch)
+        # Where very few coordinates move, even a stretch of 1 can go too far.
+        stretched_share = max(0, 1 - min(1, self.p.first_stretch / most) / stretch)
         values *= np.float32(scale)
         delta, sent = codec.encode_within(
             indices, values, size, budget, note=stretched_share or None
@@ -69,7 +72,9 @@ class CappedDelta(Aggregator):
         self.stretch *= self._response(-self.p.turn_cost * stretched_share * turned**2, server.k)
         return delta
 
-    def _earned_stretch(self, updates: Sequence[WeightedUpdate], round: int, count: int) -> float:
+    def _earned_stretch(
+        self, updates: Sequence[WeightedUpdate], round: int, count: int, most: float
+    ) -> float:
         """Longer if the devices find that the last delta fell short, and shorter if not."""
         p, stretch = self.p, float(self.stretch[0])
         if self.settings.protects_examples:  # Any gain would magnify the noise, which hides slopes.
@@ -78,9 +83,8 @@ class CappedDelta(Aggregator):
         slope = fmean(*zip(*slopes, strict=True)) if slopes else 0
         # The stretch that is best for one round is too short for a run.
         over = p.fleet_overshoot / math.sqrt(len(updates)), p.entry_overshoot / math.sqrt(count)
-        earned = p.most_stretch if slopes else max(stretch, p.first_stretch)
-        sparsity = self.layout.size / max(1, median(len(update.entries) for update in updates))
-        most = min(earned, max(1, sparsity * p.unstretched_share))
+        if not slopes:
+            most = min(most, max(stretch, p.first_stretch))
         stretch *= self._response(slope + min(over), round)
         return float(np.clip(stretch, 1 / p.lone_gain, most))
 
