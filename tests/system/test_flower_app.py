@@ -31,6 +31,8 @@ def test_one_device_serves_flowers_fedavg_and_then_flare_beside_a_node(tmp_path,
             result = alone.start(grid, first, 2, train_config=config)
             empty = [Message(RecordDict(), to, "train") for to in (node, node + 1)]
             failed, absent = grid.send_and_receive(empty)
+            grid.push_messages(empty[1:])
+            assert len(grid.pull_messages()) == 1 and not grid.pull_messages()
         assert "KeyError" in failed.error.reason and "not connected" in absent.error.reason
         expected = alone.start(nodes, first, 2, train_config=config).arrays
         torch.testing.assert_close(

@@ -36,8 +36,8 @@ class FleetGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self._flowers().push_messages(messages)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._flowers().pull_messages(message_ids)
+    def pull_messages(self, *arguments: Any, **keywords: Any) -> Iterable[Message]:
+        return self._flowers().pull_messages(*arguments, **keywords)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

@@ -108,9 +108,17 @@ class GatewayGrid(Grid):
                     self._settle(message, _unavailable())
         return ids
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+    def pull_messages(
+        self,
+        reply_to_message_ids: Iterable[str] | None = None,
+        *,
+        message_ids: Iterable[str] | None = None,
+    ) -> list[Message]:
+        """Flower has both names for the ids. With none, this gives every reply."""
+        ids = message_ids if reply_to_message_ids is None else reply_to_message_ids
         with self._changed:
-            return [self._replies.pop(id) for id in message_ids if id in self._replies]
+            wanted = [*self._replies] if ids is None else ids
+            return [self._replies.pop(id) for id in wanted if id in self._replies]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

@@ -92,7 +92,7 @@ class GridTransport:
                     self._pull()
             except Exception as error:  # Each kind of grid has its own.
                 # Flower may leave such a ServerApp running, in the way of the one that resumes.
-                if getattr(getattr(error, "response", None), "status_code", 0) == UNAUTHORIZED:
+                if UNAUTHORIZED in map(_http_status, (error, error.__cause__)):
                     self._dismissed = True
                     self._stop.set()
                     return
@@ -154,6 +154,11 @@ class GridTransport:
         self._joined.discard(node)
         self._asked = {id: other for id, other in self._asked.items() if other != node}
         self._deliver(Left(node))
+
+
+def _http_status(error: BaseException | None) -> int:
+    """Flower raises the HTTP error itself, or one of its own from that."""
+    return int(getattr(getattr(error, "response", None), "status_code", 0))
 
 
 def _type_of(frame: bytes) -> str:

@@ -1,6 +1,7 @@
 """A run's records as Flower's metrics."""
 
 import math
+from collections.abc import Iterable
 
 from flwr.app import MetricRecord
 from flwr.serverapp.strategy import Result
@@ -16,9 +17,9 @@ def train_metrics(record: Record) -> MetricRecord:
     return MetricRecord({key: record[key] for key in keys if record.get(key) is not None})
 
 
-def add_history(result: Result, run: Run, scorer: Scorer) -> None:
-    """Fill in what `result` lacks, such as the rounds before the run was resumed."""
-    for record in MetricsFile(run.folder).records():
+def add_records(result: Result, records: Iterable[Record], scorer: Scorer) -> None:
+    """Fill in what `result` lacks of these rounds."""
+    for record in records:
         round, figures = record["round"], train_metrics(record)
         result.train_metrics_clientapp.setdefault(round, figures).update(
             {key: figures[key] for key in ("up_bytes", "down_bytes")}  # Evaluation adds to these.
@@ -31,6 +32,11 @@ def add_history(result: Result, run: Run, scorer: Scorer) -> None:
                 side, name = result.evaluate_metrics_clientapp, name.removeprefix(FROM_DEVICES)
             metrics = side.setdefault(round, MetricRecord())
             metrics.setdefault(name, math.nan if value is None else value)
+
+
+def add_history(result: Result, run: Run, scorer: Scorer) -> None:
+    """Add every round, those before the run was resumed among them, and put them in order."""
+    add_records(result, MetricsFile(run.folder).records(), scorer)
     for name in (
         "train_metrics_clientapp",
         "evaluate_metrics_clientapp",

@@ -32,7 +32,7 @@ from flare_common.task import Task, load_task
 from flare_server.flower.app_task import AppTask, EvaluateFn, starting_from, state_of
 from flare_server.flower.flowers_loop import InFlowersLoop
 from flare_server.flower.grid_transport import GridTransport
-from flare_server.flower.own_loop import drive, overridden
+from flare_server.flower.own_loop import ShouldStop, drive, overridden
 from flare_server.flower.results import add_history
 from flare_server.flower.steering import Steering
 from flare_server.gateway.broker.address import read_broker
@@ -115,18 +115,22 @@ class FlareStrategy(Strategy):
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: EvaluateFn | None = None,
+        should_stop: ShouldStop | None = None,
     ) -> Result:
         """Begin the run, or resume the one in its folder. `timeout` is a round's deadline."""
         deadline = None if timeout is None else f"{timeout:f}s"
         given = {"rounds": num_rounds, "deadline": deadline}
+        if should_stop:  # It may look up the figures of any round.
+            given["eval_every"] = self.settings.eval_every or 1
         configs = dict(train_config or {}), dict(evaluate_config or {})
         with ExitStack() as stack:
             steering, app = self._open(
                 Steering, stack, grid, initial_arrays, given, *configs, evaluate_fn
             )
             stack.callback(setattr, self, "_steering", None)
-            result = drive(self, overridden(self, FlareStrategy), steering, grid, *configs)
-            result.evaluate_metrics_serverapp |= app.scored if app else {}
+            result = Result(evaluate_metrics_serverapp=app.scored if app else {})
+            overrides = overridden(self, FlareStrategy)
+            drive(self, overrides, steering, grid, *configs, result, should_stop)
             add_history(result, steering.run, steering.server.coordinator.scorer)
         return result
 

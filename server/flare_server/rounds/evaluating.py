@@ -53,7 +53,7 @@ def evaluate(poller: Poller, scorer: Scorer, reporter: Reporter) -> Phase:
         record[key] += size
     worth_a_wait = scorer.quick and not scorer.unfinished
     scorer.submit(Scoring(record, run.model.copy(), not run.exploded, metrics, coverage))
-    patience = math.inf if run.complete else QUICK * worth_a_wait
+    patience = math.inf if run.complete or scorer.awaited else QUICK * worth_a_wait
     yield from settle(run, scorer, reporter, poller.clock, patience)
 
 

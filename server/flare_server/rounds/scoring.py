@@ -83,6 +83,8 @@ class Scorer:
         self._said: set[str] = set()
         self.unfinished = 0
         self.quick = True
+        self.awaited = False
+        """Whether the rounds wait for each score, however slow."""
         self._beside = beside and self.on_server is not None
         self._thread: threading.Thread | None = None
         self._stopped = False

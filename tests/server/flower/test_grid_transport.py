@@ -56,10 +56,20 @@ def test_a_silent_node_is_polled_ever_more_gently(joined):
     assert grid.pulls < (time.monotonic() - began) / grid_transport.SHORTEST_PAUSE / 4
 
 
-def test_a_superlink_that_disowns_the_run_stops_it(tmp_path):
+@pytest.mark.parametrize("translated", [False, True])
+def test_a_superlink_that_disowns_the_run_stops_it(tmp_path, translated):
+    def refuse():
+        try:
+            httpx.Response(
+                401, request=httpx.Request("POST", "http://127.0.0.1")
+            ).raise_for_status()
+        except httpx.HTTPStatusError as error:
+            if translated:
+                raise RuntimeError("Authentication failed.") from error
+            raise
+
     grid, stop = MemoryGrid(None, tmp_path), threading.Event()
-    request = httpx.Request("POST", "http://127.0.0.1")
-    grid.get_node_ids = httpx.Response(401, request=request).raise_for_status
+    grid.get_node_ids = refuse
     with pytest.raises(TransientError, match="again"), GridTransport(grid, stop) as transport:
         transport.attach(print)
         assert stop.wait(30)

@@ -12,6 +12,7 @@ from flare_client import client_app, flare_mod
 from flare_common.errors import FlareError
 from flare_server import FlareStrategy
 from flare_server.flower import app_task, grid_transport
+from flare_server.rounds import evaluating
 from rigs import tiny_app
 from rigs.deployment import TINY_TASK, records
 from rigs.memory_grid import MemoryGrid
@@ -199,9 +200,35 @@ def test_a_wrapper_that_needs_dense_replies_is_refused_with_the_reason(
     inner = made(FlareStrategy, tmp_path)
     app = tiny_app.build([flare_mod, *([mod, in_floats] if mod else [])], tied=False)
     wrapped = getattr(flower, f"DifferentialPrivacy{wrapper}Clipping")(inner, *arguments)
+    floats = ArrayRecord({k: v.float() for k, v in first_arrays().to_torch_state_dict().items()})
+    grid = MemoryGrid(app, tmp_path, 2, {"steps": 2})
     with pytest.raises(FlareError, match="needs dense replies"):
-        train(wrapped, MemoryGrid(app, tmp_path, 2, {"steps": 2}), 1)
+        wrapped.start(grid, floats, 1, train_config=ConfigRecord({"lr": 0.04}))
     inner.close()
+
+
+@pytest.mark.parametrize("eval_every", [None, 100])
+def test_should_stop_sees_each_rounds_figures_and_ends_the_run(tmp_path, eval_every, monkeypatch):
+    monkeypatch.setattr(evaluating, "QUICK", 0)  # Every score is then too slow to wait for.
+    seen = {}
+
+    def accuracy(round, arrays):
+        return MetricRecord({"accuracy": tiny_app.score(tiny_app.loaded(arrays, tied=False))})
+
+    def should_stop(round, result):
+        scores = result.evaluate_metrics_serverapp, result.evaluate_metrics_clientapp
+        seen[round] = len(result.train_metrics_clientapp), *(round in side for side in scores)
+        return round == 4
+
+    config = ConfigRecord({"lr": 0.04})
+    for rounds in (2, 50):
+        strategy = made(FlareStrategy, tmp_path, eval_every=eval_every)
+        options = {"train_config": config, "evaluate_fn": accuracy, "should_stop": should_stop}
+        result = strategy.start(app_grid(tmp_path), first_arrays(), rounds, **options)
+    assert [*seen] == [1, 2, 3, 4] and seen[3] == (3, not eval_every, not eval_every)
+    assert len(records(tmp_path / "run")) == 4
+    saved = load_file(tmp_path / "run" / "model.safetensors")
+    assert same(ArrayRecord(saved), result.arrays) and saved["1.running_mean"].any()
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
