@@ -27,7 +27,7 @@ test-proxies: $(READY)
 test-broker: $(READY)
 	$(BIN)/pytest -q -n 2 tests/broker/test_*.py
 
-# Tasks that crash or hang, and kills during a change of task. Each start of a task imports torch.
+# The slow faults: tasks that crash or hang, kills during a change of task, and most of the schedules.
 test-field: $(READY)
 	$(BIN)/pytest -q -n 2 tests/field/test_*.py
 
