@@ -1,7 +1,5 @@
 from collections import Counter
 
-import pytest
-
 from rigs.broker_schedules import FAULTS, BrokeredWorld
 from rigs.schedules import OCCASIONAL, USUAL, schedules
 

@@ -10,7 +10,7 @@ class Parameters:
     pull: float = 0.2  # The share of the residual that the first step adds to the weights.
     device_decay: float = 0.99  # The share of a device's residual that outlasts a round.
     server_decay: float = 0.98  # The same, of the server's, whose checkpoints are scaled by it.
-    overruled: float = 0.4  # The share of it that is dropped where the fleet moves the other way.
+    overruled: float = 0.4  # The share of a device's that it drops where a delta opposes it.
     steepest_fall: float = 0.15  # The share of the loss that a step may set out to remove.
     quiet: float = 0.3  # In an update, a quiet group of weights counts at most 1 over this.
     norm_limit: float = 5.0  # As `Algorithm.norm_limit`.
