@@ -48,18 +48,18 @@ test-flower: $(READY)
 # TEXT=FILE adds distilgpt2's memory, which needs the extra `examples`.
 bench: peers
 	@test -d "$(DATA)" || { echo "Name the folder that holds MNIST/: make bench DATA=DIR"; exit 2; }
-	$(BIN)/python -m benchmarks.peers --data "$(DATA)"
-	$(BIN)/python -m benchmarks.device_cost $(if $(TEXT),--text "$(TEXT)")
-	$(BIN)/python -m benchmarks.bookkeeping --huge
-	$(BIN)/python -m benchmarks.fleet_scale
-	$(BIN)/python -m benchmarks.sampled_round
-	$(BIN)/python -m benchmarks.simulated_fleet
-	$(BIN)/python -m benchmarks.codec --data "$(DATA)"
-	$(BIN)/python -m benchmarks.operations
 	$(BIN)/uv pip install -q -p .venv -c constraints.txt -e '.[peft]'
-	$(BIN)/python -m benchmarks.scoring_and_export
-	$(BIN)/python -m benchmarks.status_page
 	$(BIN)/python -m benchmarks.long_run
+	$(BIN)/python -m benchmarks.status_page
+	$(BIN)/python -m benchmarks.scoring_and_export
+	$(BIN)/python -m benchmarks.operations
+	$(BIN)/python -m benchmarks.codec --data "$(DATA)"
+	$(BIN)/python -m benchmarks.sampled_round
+	$(BIN)/python -m benchmarks.fleet_scale
+	$(BIN)/python -m benchmarks.device_cost $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python -m benchmarks.simulated_fleet
+	$(BIN)/python -m benchmarks.bookkeeping --huge
+	$(BIN)/python -m benchmarks.peers --data "$(DATA)"
 
 peers: $(PEERS)/.ready
 
