@@ -44,7 +44,6 @@ class AppTask:
         self.task = Task(holder, lambda site: [], name="flower-app")
         self.evaluation = Evaluation(self.score if evaluate_fn else None, evaluate_on_devices)
         self.scored: dict[int, MetricRecord] = {}
-        """What `evaluate_fn` returned. It may hold lists, which the run's records do not."""
         self._evaluate_fn = evaluate_fn
 
     def arrays_of(self, weights: Weights) -> ArrayRecord:

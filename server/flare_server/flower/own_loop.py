@@ -9,9 +9,8 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from flare_common.flower.app_terms import read_config, write_config
 from flare_server.flower.fleet_grid import FleetGrid
-from flare_server.flower.results import add_records
+from flare_server.flower.results import History
 from flare_server.flower.steering import Steering
-from flare_server.storage.metrics_file import MetricsFile
 
 ShouldStop = Callable[[int, Result], bool]
 METHODS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
@@ -29,16 +28,13 @@ def drive(
     grid: Grid | None,
     train_config: dict[str, Any],
     evaluate_config: dict[str, Any],
-    result: Result,
+    history: History,
     should_stop: ShouldStop | None,
 ) -> None:
-    run, nodes, scorer = steering.run, FleetGrid(steering, grid), steering.server.coordinator.scorer
-    if should_stop:
-        scorer.awaited = True
-        add_records(result, MetricsFile(run.folder).records(), scorer)
+    run, nodes, result = steering.run, FleetGrid(steering, grid), history.result
     evaluating = ConfigRecord(evaluate_config)
     # Whole arrays cost a pass over the model, so they are built only for the user's code.
-    arrays = steering.arrays if overrides or should_stop else ArrayRecord
+    arrays = steering.arrays if overrides else ArrayRecord
     # Each round starts from the config that the last one left, so that neither a second attempt
     # nor a restart repeats or forgets a decay.
     left = run.journal.facts.train_configs
@@ -73,8 +69,7 @@ def drive(
                 if scores:
                     result.evaluate_metrics_clientapp[done] = scores
             case "reported", _ if should_stop:
-                add_records(result, [run.record], scorer)
-                result.arrays = steering.arrays()
-                if should_stop(done, result):
+                result.arrays = steering.arrays_of(run.model.loaded())
+                if should_stop(done, history.so_far()):
                     run.end()
     result.arrays = steering.arrays_of(run.model.loaded())

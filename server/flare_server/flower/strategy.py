@@ -33,7 +33,7 @@ from flare_server.flower.app_task import AppTask, EvaluateFn, starting_from, sta
 from flare_server.flower.flowers_loop import InFlowersLoop
 from flare_server.flower.grid_transport import GridTransport
 from flare_server.flower.own_loop import ShouldStop, drive, overridden
-from flare_server.flower.results import add_history
+from flare_server.flower.results import History
 from flare_server.flower.steering import Steering
 from flare_server.gateway.broker.address import read_broker
 from flare_server.serving import Server, ServerOptions, assembled
@@ -120,19 +120,20 @@ class FlareStrategy(Strategy):
         """Begin the run, or resume the one in its folder. `timeout` is a round's deadline."""
         deadline = None if timeout is None else f"{timeout:f}s"
         given = {"rounds": num_rounds, "deadline": deadline}
-        if should_stop:  # It may look up the figures of any round.
-            given["eval_every"] = self.settings.eval_every or 1
+        if should_stop:
+            given |= self._evaluating_often()
         configs = dict(train_config or {}), dict(evaluate_config or {})
         with ExitStack() as stack:
             steering, app = self._open(
                 Steering, stack, grid, initial_arrays, given, *configs, evaluate_fn
             )
             stack.callback(setattr, self, "_steering", None)
-            result = Result(evaluate_metrics_serverapp=app.scored if app else {})
+            scorer = steering.server.coordinator.scorer
+            scorer.awaited = should_stop is not None
+            history = History(steering.run, scorer, app.scored if app else {})
             overrides = overridden(self, FlareStrategy)
-            drive(self, overrides, steering, grid, *configs, result, should_stop)
-            add_history(result, steering.run, steering.server.coordinator.scorer)
-        return result
+            drive(self, overrides, steering, grid, *configs, history, should_stop)
+            return history.so_far()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -140,9 +141,8 @@ class FlareStrategy(Strategy):
         """A message for each node that is to train. Of its config, only changes will travel."""
         if server_round == 1 and type(self._steering) is not Steering:
             with ExitStack() as stack:
-                given = {"eval_every": self.settings.eval_every or 1}
                 steering, _ = self._open(
-                    InFlowersLoop, stack, grid, arrays, given, dict(config), {}
+                    InFlowersLoop, stack, grid, arrays, self._evaluating_often(), dict(config), {}
                 )
                 # Flower's loop never says that it has ended.
                 self._leave = weakref.finalize(self, _leave, steering.server, stack.pop_all())
@@ -188,6 +188,10 @@ class FlareStrategy(Strategy):
             self._steering.server.run_out()
         self._leave()
         self._steering = None
+
+    def _evaluating_often(self) -> dict[str, Any]:
+        """For a caller that may look at the figures of any round."""
+        return {"eval_every": self.settings.eval_every or 1}
 
     def _steered(self) -> Steering:
         if self._steering is None:
