@@ -5,22 +5,18 @@ from functools import partial
 
 import pytest
 import torch
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
-from flwr.clientapp import ClientApp
 from safetensors.torch import load_file
 from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix
 
 import flare_lab
-from flare_client import flare_mod, pull
 from flare_common import Site
 from flare_common.algorithms import BUILT_IN
-from flare_server import FlareStrategy
 from rigs import tiny_task
 from rigs.deployment import Deployment, same_weights
-from rigs.memory_grid import MemoryGrid
 from rigs.rig import Rig
+from tests.client.flower.test_app_learner import loss_on, run
 from tests.lab.small_runs import rehearse, task_with
-from tests.lab.test_models import MODELS, residual_network
+from tests.lab.test_models import MODELS, assert_trains_and_exports, residual_network
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 GPU = "cuda"
@@ -72,11 +68,7 @@ def test_scorers_give_what_they_do_on_the_cpu(tmp_path):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_model_trains_and_its_export_scores_as_reported_on_the_cpu(name, tmp_path):
-    task = task_with(model=lambda site: MODELS[name]())
-    outcome = rehearse(task, tmp_path, rounds=12, processor=GPU)
-    assert outcome.exported_accuracy() == pytest.approx(outcome.metrics["accuracy"], abs=0.01)
-    assert outcome.metrics["accuracy"] > 0.85
-    assert not any(device.errors for device in outcome.devices().values())
+    assert_trains_and_exports(name, tmp_path, tolerance=0.01, processor=GPU)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -123,27 +115,11 @@ def test_a_result_exports(format, tmp_path):
 @pytest.mark.parametrize("name", ["momentum", "adam", "fused adam"])
 def test_a_flower_app_that_moves_its_model_gives_what_it_does_on_the_cpu(name, tmp_path):
     def final(processor, folder):
-        app = ClientApp(mods=[flare_mod])
+        def model():
+            return tiny_task.model(Site()).to(processor)
 
-        @app.train()
-        def train(message, context):
-            model = tiny_task.model(Site()).to(processor)
-            model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-            inputs, labels = (t.to(processor) for t in tiny_task.points(200, 1).tensors)
-            pull(model, optimizer := OPTIMIZERS[name](model.parameters()))
-            for _ in range(3):
-                optimizer.zero_grad()
-                torch.nn.functional.cross_entropy(model(inputs), labels).backward()
-                optimizer.step()
-            content = {"a": ArrayRecord(model.state_dict()), "m": MetricRecord({"num-examples": 1})}
-            return Message(RecordDict(content), reply_to=message)
+        return run(folder, model, loss_on(1, processor), [], OPTIMIZERS[name], 3, uplink="10kB")[0]
 
-        options = {"status": "off", "evaluate_on_devices": False, "uplink": "10kB"}
-        strategy = FlareStrategy(run=folder / "run", **options)
-        return strategy.start(MemoryGrid(app, folder, 1), first, 4).arrays.to_torch_state_dict()
-
-    torch.manual_seed(0)
-    first = ArrayRecord(tiny_task.model(Site()).state_dict())
     cpu = final("cpu", tmp_path / "cpu")
     torch.testing.assert_close(final(GPU, tmp_path / "gpu"), cpu, rtol=0, atol=2e-3)
 

@@ -123,12 +123,17 @@ MODELS = {
 }
 
 
+def assert_trains_and_exports(name, folder, tolerance=None, **settings):
+    task = task_with(model=lambda site: MODELS[name]())
+    outcome = rehearse(task, folder, rounds=12, **settings)
+    assert (accuracy := outcome.metrics["accuracy"]) > 0.85
+    assert outcome.exported_accuracy() == pytest.approx(accuracy, abs=tolerance)
+    assert not any(device.errors for device in outcome.devices().values())
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_it_trains_and_its_export_scores_what_the_run_reported(name, tmp_path):
-    outcome = rehearse(task_with(model=lambda site: MODELS[name]()), tmp_path, rounds=12)
-    assert outcome.metrics["accuracy"] > 0.85
-    assert outcome.exported_accuracy() == pytest.approx(outcome.metrics["accuracy"])
-    assert not any(device.errors for device in outcome.devices().values())
+    assert_trains_and_exports(name, tmp_path)
 
 
 def test_batch_norm_statistics_fit_the_data_and_their_bytes_are_counted(tmp_path):

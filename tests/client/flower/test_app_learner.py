@@ -20,7 +20,11 @@ from rigs.memory_grid import MemoryGrid
 from rigs.tiny_task import FEATURES, points
 
 
-def run(folder, model, loss, mods=(), wrap=lambda optimizer: optimizer, **settings):
+def adam(parameters):
+    return torch.optim.Adam(parameters, 0.01)
+
+
+def run(folder, model, loss, mods=(), optimizer_for=adam, steps=1, **settings):
     """Returns the final arrays, and the updates that led to them."""
     app, updates = ClientApp(mods=[flare_mod, *mods]), []
 
@@ -28,9 +32,11 @@ def run(folder, model, loss, mods=(), wrap=lambda optimizer: optimizer, **settin
     def train(message, context):
         own = model()
         own.load_state_dict(message.content["arrays"].to_torch_state_dict())
-        pull(own, optimizer := wrap(torch.optim.Adam(own.parameters(), 0.01)))
-        (value := loss(own)).backward()
-        optimizer.step()
+        pull(own, optimizer := optimizer_for(own.parameters()))
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (value := loss(own)).backward()
+            optimizer.step()
         metrics = MetricRecord({"num-examples": 1, "loss": value.item()})
         return Message(
             RecordDict({"a": ArrayRecord(own.state_dict()), "m": metrics}), reply_to=message
@@ -64,8 +70,8 @@ def linear():
     return nn.Linear(FEATURES, 3)
 
 
-def loss_on(seed):
-    inputs, labels = points(20, seed).tensors
+def loss_on(seed, processor="cpu"):
+    inputs, labels = (tensor.to(processor) for tensor in points(20, seed).tensors)
     return lambda model: nn.functional.cross_entropy(model(inputs), labels)
 
 
@@ -79,15 +85,15 @@ def test_under_opacus_the_loss_does_not_shape_an_update(tmp_path):
     def model():
         return GradSampleModule(nn.Linear(FEATURES, 600))
 
-    def only_its_noise(optimizer):
+    def only_its_noise(parameters):
         terms = {"noise_multiplier": 1e30, "max_grad_norm": 1e-30, "expected_batch_size": 20}
-        return DPOptimizer(optimizer, **terms)
+        return DPOptimizer(adam(parameters), **terms)
 
     def updates(scale):
         def loss(own):
             return scale * loss_on(1)(own)
 
-        return run(tmp_path / str(scale), model, loss, wrap=only_its_noise, uplink="20B")[1]
+        return run(tmp_path / str(scale), model, loss, [], only_its_noise, uplink="20B")[1]
 
     assert len(first := updates(1)) == 4 and first == updates(1e-3)
 
