@@ -47,6 +47,7 @@ CASES = {name: ({"algorithm": name}, {}, 1) for name in BUILT_IN} | {
     "flare with adam": ({}, {"optimizer": adam}, 1),
     "flare with batchnorm": ({"clip": 1}, {"model": with_norm, "optimizer": momentum}, 1),
     "flare with absence": ({"uplink": "400B"}, {}, 0.5),
+    "flare, stretched": ({"uplink": "16B", "steps": 8, "task": {"width": 256}}, {}, 1),
     "flare-paper with a sample": ({"algorithm": "flare-paper", "sample": 0.5}, {}, 1),
 }
 

@@ -72,9 +72,13 @@ class ErrorCorrection(base.Compressor):
         count = sum(counts_per_tensor(self.layout, self.settings.density))
         return codec.floats_limit(count, self.layout.size)
 
+    def age(self, local: LocalRound, notes: Notes) -> float:
+        """How many times `a` decays in this round."""
+        return local.rounds_since
+
     def kept(self, local: LocalRound, notes: Notes) -> float:
         """The share of `a` that stays. What a guide has lent to `w` comes back with the change."""
-        return self.decay**local.rounds_since - float(notes.get("lent", 0))
+        return float(self.decay ** self.age(local, notes) - notes.get("lent", 0))
 
     def accumulate(self, local: LocalRound, notes: Notes) -> Candidates:
         maxima = add_difference(local.a, self.kept(local, notes), local.w, local.g)

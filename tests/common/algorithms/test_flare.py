@@ -11,7 +11,7 @@ from flare_common import codec
 from flare_common.algorithms import BUILT_IN
 from flare_common.algorithms.base import LocalRound, ServerRound, WeightedUpdate
 from flare_common.algorithms.flare.delta import CappedDelta
-from flare_common.algorithms.flare.guides import NoteSquares, Slope, StepLimit
+from flare_common.algorithms.flare.guides import NoteSquares, Slope, StepLimit, first_loss
 from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.algorithms.flare.update import spread
 from flare_common.codec.payload import Noted
@@ -70,12 +70,31 @@ def test_the_slope_is_the_share_of_the_gradient_that_agrees_with_the_last_delta(
         (-1, 0.5, 2, 0.5),
     ],
 )
-def test_the_slope_pays_for_the_loss_that_the_stretch_adds(direction, stretched, loss, told):
+def test_on_fitted_data_the_slope_pays_for_the_loss_added(direction, stretched, loss, told):
+    assert slope_told(direction, stretched, loss, first=1e6) == told
+
+
+def slope_told(direction, stretched, loss, first):
     local = local_round((3,))
+    first_loss(local, first)
     local.parameters[0].grad = direction * torch.tensor([3.0, 1, 9])
     notes = slope_notes(local, [0, 1], [0.5, -0.5], stretched)
     local.w[0] = 1
-    assert sent(local, notes | {"start_loss": loss}).note == told
+    return sent(local, notes | {"start_loss": loss}).note
+
+
+@pytest.mark.parametrize(
+    ("first", "mean"), [(0, 0), (2, 0), (2 / P.fitted, -1 / 16), (1e6, -1 / 8)]
+)
+def test_devices_that_disagree_cost_no_stretch_until_their_data_is_fitted(first, mean):
+    assert np.mean([slope_told(direction, 0.5, 2, first) for direction in (1, -1)]) == mean
+
+
+def test_a_first_loss_is_kept_though_no_guide_saw_it():
+    local = local_round((3,))
+    for loss in (5.0, 2.0):
+        sent(local, {"start_loss": loss})
+    assert first_loss(local, 1) == 5
 
 
 @pytest.mark.parametrize(

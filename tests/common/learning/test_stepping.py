@@ -60,6 +60,23 @@ def test_with_two_optimisers_the_pull_is_applied_once(train_step, tmp_path):
     assert run.residual.values.max() == pytest.approx(Parameters().device_decay, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("settings", "rounds"),
+    [
+        ({"steps": 1}, 1),
+        ({"steps": 32}, 8),
+        ({"steps": 99}, 16),
+        ({"steps": 99, "most_epochs": 1}, 2),
+    ],
+)
+def test_the_residual_ages_by_the_steps_taken(settings, rounds, tmp_path):
+    with Rig(tmp_path, 1, task_with(train_data=lambda site: tiny_task.points(64, 0))) as rig:
+        run = rig.serve(lr=1e-30, batch_size=8, uplink="16B", **settings).until(1).devices[0].run
+        run.residual.values.fill_(1)
+        run.next_update(run.compressor)
+    assert run.residual.values.max() == pytest.approx(Parameters().device_decay ** rounds, abs=1e-5)
+
+
 def noisy_step(model, batch, optimizers):
     loss = usual_step(model, batch, optimizers)
     model[0].weight.data += 0.01 * torch.randn_like(model[0].weight)

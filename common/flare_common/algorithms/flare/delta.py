@@ -59,8 +59,7 @@ class CappedDelta(Aggregator):
         self._add(sums.indices, sums.values / total * gain / scale)
 
         indices, values = largest(torch.from_numpy(self.residual), self.maxima, count)
-        # Where very few coordinates move, even a stretch of 1 can go too far.
-        stretched_share = max(0, 1 - min(1, self.p.first_stretch / most) / stretch)
+        stretched_share = max(0, 1 - min(1, self.p.safe_stretch / most) / stretch)
         values *= np.float32(scale)
         delta, sent = codec.encode_within(
             indices, values, size, budget, note=stretched_share or None

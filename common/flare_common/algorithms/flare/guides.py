@@ -20,6 +20,11 @@ FIRST_LOSS = "peak_loss"
 """Its name in a device's saved state."""
 
 
+def first_loss(local: LocalRound, loss: float) -> Tensor:
+    """The device's, which is `loss` if it has had none before."""
+    return local.memory.setdefault(FIRST_LOSS, torch.tensor([loss], dtype=torch.float64))
+
+
 class FlareGuide(Guide):
     """A guide that knows the algorithm's parameters, and the round's optimisers."""
 
@@ -44,16 +49,16 @@ class Pull(FlareGuide):
     the round's change. It acts beside the optimiser, so the loss's scale does not matter.
     """
 
-    lent = 0.0
+    lent, steps = 0.0, 0
 
     def after_step(self, step: int) -> None:
-        local = self.local
+        local, self.steps = self.local, step + 1
         if step == 0 and local.settings.pull_steps:
             self.lent = self.p.pull * self.p.device_decay ** (local.rounds_since - 1)
             local.w.add_(local.a, alpha=self.lent)
 
     def finish(self) -> Notes:
-        return {"lent": self.lent}
+        return {"lent": self.lent, "steps": self.steps}
 
 
 class StepLimit(FlareGuide):
@@ -70,7 +75,7 @@ class StepLimit(FlareGuide):
             super().attach(optimizer, tensors)
 
     def see_loss(self, loss: float) -> None:
-        first = self.local.memory.setdefault(FIRST_LOSS, torch.tensor([loss], dtype=torch.float64))
+        first = first_loss(self.local, loss)
         if loss < 0:  # Then zero is not its floor, and its size says nothing of a step.
             first.fill_(math.inf)
         self.loss = max(loss, float(first))

@@ -9,13 +9,14 @@ from torch import Tensor
 from flare_common import codec
 from flare_common.algorithms.base import Candidates, LocalRound, Notes
 from flare_common.algorithms.baselines import ErrorCorrection, add
+from flare_common.algorithms.flare.guides import first_loss
 from flare_common.algorithms.flare.parameters import Parameters
 from flare_common.codec.payload import Noted
 from flare_common.model import selection
 from flare_common.model.entries import Entries, Values
 from flare_common.model.layout import Layout
 from flare_common.model.selection import GROUP, add_difference, chunks
-from flare_common.settings import TrainingSettings
+from flare_common.settings import USUAL_STEPS, TrainingSettings
 
 FLUSH_EVERY = 64
 NEGLIGIBLE = 1e-30
@@ -33,6 +34,11 @@ class WithinBudget(ErrorCorrection):
     def limit(self) -> int:
         assert self.settings.uplink is not None
         return self.settings.uplink
+
+    def age(self, local: LocalRound, notes: Notes) -> float:
+        """Many steps renew more of the residual. Kept as long, it would fit this device alone."""
+        usual_rounds = min(self.p.most_ageing, notes.get("steps", 0) / USUAL_STEPS)
+        return local.rounds_since + max(0.0, usual_rounds - 1)
 
     def accumulate(self, local: LocalRound, notes: Notes) -> Candidates:
         if local.k % FLUSH_EVERY < local.rounds_since:
@@ -54,7 +60,8 @@ class WithinBudget(ErrorCorrection):
         count = codec.capacity(size, self.limit)
         best, _ = selection.largest(merits, maxima, count, weights)
         a = local.a[torch.from_numpy(best).to(local.a.device)].cpu().numpy()
-        payload, sent = codec.encode_within(best, a, size, self.limit, note=verdict(notes))
+        note = verdict(local, notes, self.p.fitted)
+        payload, sent = codec.encode_within(best, a, size, self.limit, note=note)
         add(local.a, sent, -1)
         return payload
 
@@ -70,10 +77,15 @@ class WithinBudget(ErrorCorrection):
             add(a, Entries(delta.indices[against], self.p.overruled * held[against]), -1)
 
 
-def verdict(notes: Notes) -> float | None:
-    """The slope, less the share of the loss that the last delta's stretch has added."""
-    if (rise := notes.get("rise", 0)) > 0 and (loss := notes["start_loss"]) > 0:
-        return float(max(-1, notes["slope"] - rise / loss))
+def verdict(local: LocalRound, notes: Notes, fitted: float) -> float | None:
+    """The slope. Once the data is fitted, less the share of the loss that the stretch has added.
+
+    Until then a rise here is mostly a fall on other devices, which says nothing of the stretch.
+    """
+    if (loss := notes.get("start_loss", 0)) > 0:
+        unfitted = loss / (fitted * (float(first_loss(local, loss)) or loss))
+        if (rise := notes.get("rise", 0)) > 0:
+            return float(max(-1, notes["slope"] - rise / loss / (1 + unfitted)))
     return notes.get("slope")
 
 
