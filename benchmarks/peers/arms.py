@@ -58,7 +58,8 @@ def arms_of(name):
         small,
         flower,
         Arm("flower-epochs", "Flower", job.smallest, tuned=True),
-        *map(slowed, (*ours, small)),
+        *map(slowed, ours),
+        slowed(small, rounds=3),
         *(slowed(arm, rounds=2, mostly_waits=True) for arm in (nvflare, flower)),
     ]
     on_request = [

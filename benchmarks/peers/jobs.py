@@ -39,10 +39,10 @@ class Job:
 MNIST = "flare_tasks.mnist_cnn"
 JOBS = {
     "mnist": Job(MNIST, 0.95, 19, 95, 190, installed_as="mnist-cnn"),
-    "two-labels": Job(MNIST, 0.90, 19, 57, 190, {"split": "shards"}, "mnist-cnn"),
+    "two-labels": Job(MNIST, 0.90, 19, 19, 57, {"split": "shards"}, "mnist-cnn"),
     "cifar": Job(
         "benchmarks.accuracy.cifar_cnn",
-        *(0.45, 63, 63, 189),
+        *(0.45, 63, 32, 189),
         {"examples": 20_000, "test_examples": 2000, "width": 0.5},
         clip=2,
     ),
