@@ -9,8 +9,8 @@ class Parameters:
 
     pull: float = 0.2  # The share of the residual that the first step adds to the weights.
     device_decay: float = 0.99  # The share of a device's residual that outlasts a usual round.
-    most_ageing: float = 16.0  # A round of more steps counts as more usual rounds, up to so many.
     server_decay: float = 0.98  # The same, of the server's, whose checkpoints are scaled by it.
+    most_ageing: float = 16.0  # To a device, more steps count as more usual rounds, up to this.
     overruled: float = 0.4  # The share of a device's that it drops where a delta opposes it.
     steepest_fall: float = 0.15  # The share of the loss that a step may set out to remove.
     quiet: float = 0.3  # In an update, a quiet group of weights counts at most 1 over this.
