@@ -33,8 +33,9 @@ class History:
         run, result = self._run, self.result
         one_behind = self._round and run.round == self._round + 1
         self._round = run.round
-        for round in self._scored.keys() - result.evaluate_metrics_serverapp.keys():
-            result.evaluate_metrics_serverapp[round] = MetricRecord(dict(self._scored[round]))
+        for round in [run.round] if one_behind else [*self._scored]:
+            if scores := self._scored.get(round):
+                result.evaluate_metrics_serverapp.setdefault(round, MetricRecord(dict(scores)))
         for record in [run.record] if one_behind else MetricsFile(run.folder).records():
             self._add(record)
         if not one_behind:
